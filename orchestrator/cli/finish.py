@@ -32,7 +32,6 @@ def install_options(args: argparse.Namespace) -> Options:
 def _import_reports() -> None:
     for name in ("reports.html", "reports.junit", "reports.terminal", "record.store"):
         importlib.import_module(f"orchestrator.{name}")
-    importlib.import_module("filelock")  # for the history
 
 
 def run_with_progress(root: Path, jobs: list[Job], options: Options, out: Path | None) -> Finished:

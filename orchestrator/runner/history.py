@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.runner.core.history import History, ModuleTime
+from orchestrator.worker.locks import in_turn
 
 _LOCK_SECONDS = 10
 
@@ -42,11 +43,9 @@ def read_history(root: Path, cell_id: str) -> History:
 
 def update_history(root: Path, cell_id: str, change: Callable[[History], History]) -> None:
     """Changes the file as it is now, since another run may have ended while this one went on."""
-    from filelock import FileLock
-
     with contextlib.suppress(OSError):  # a run does not fail for want of its hints
         folder = files.state_folder(root, "history")
-        with FileLock(folder / ".lock", timeout=_LOCK_SECONDS):
+        with in_turn(str(folder / ".lock"), _LOCK_SECONDS):
             files.write_json(_path(root, cell_id), _as_stored(change(read_history(root, cell_id))))
 
 

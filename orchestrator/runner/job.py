@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from orchestrator.matrix.model import Cell
+from orchestrator.runner.early_start import EarlyStart
 from orchestrator.worker.choices import MissingGpu
 from orchestrator.worker.outcomes import Result
 
@@ -49,6 +50,7 @@ class Options(NamedTuple):
     refresh: bool = False  # resolve and build anew
     has_siblings: bool = False  # other nox sessions run cells too, so report files need their names
     no_build: bool = False  # use the last build though it is stale
+    early_start: EarlyStart | None = None
 
 
 class Progress(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,13 +14,15 @@ import nox
 import nox.command
 
 from orchestrator import files
-from orchestrator.cli.main import guarded, split_at_dashes
+from orchestrator.cli.commands import split_at_dashes
+from orchestrator.cli.main import guarded
 from orchestrator.errors import EXIT_INTERRUPTED, UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.axes import id_part
 from orchestrator.matrix.model import Project
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected, select
+from orchestrator.runner.early_start import EarlyStart
 from orchestrator.sessions import nox_internals
 
 
@@ -119,6 +122,7 @@ class _Sessions:
             from orchestrator.cli.run import run_selection
 
             args = _parse(session.posargs)
+            args.early_start = early
             args.install_only |= invocation.install_only
             if not invocation.may_download_python:
                 args.download_python = "never"
@@ -142,7 +146,9 @@ class _Sessions:
             code, verdict = run_selection(self._project.root, selection, args, under_nox=True)
             return code
 
-        code = guarded(run)
+        early = EarlyStart(self._project.root, [own.name])
+        with contextlib.closing(early):
+            code = guarded(run)
         if code == EXIT_INTERRUPTED:
             raise KeyboardInterrupt
         if code:

@@ -1,4 +1,4 @@
-"""File locks between workers. The system frees the locks of a process that dies."""
+"""File locks between processes. The system frees the locks of a process that dies."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ def try_lock(path: str) -> int | None:
 
 
 @contextlib.contextmanager
-def in_turn(path: str) -> Iterator[None]:
-    """Wait for the lock, where the file system has locks."""
-    descriptor = None
+def in_turn(path: str, seconds: float = float("inf")) -> Iterator[None]:
+    """Wait for the lock, where the file system has locks. After `seconds`, go on without."""
+    descriptor, deadline = None, time.monotonic() + seconds
     with contextlib.suppress(OSError):
-        while (descriptor := try_lock(path)) is None:
+        while (descriptor := try_lock(path)) is None and time.monotonic() < deadline:
             time.sleep(0.01)
     try:
         yield

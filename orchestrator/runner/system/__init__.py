@@ -11,6 +11,7 @@ from typing import IO, NamedTuple, Protocol
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.logs import Logs
+from orchestrator.runner.spawning import new_mark
 
 
 class Launch(NamedTuple):
@@ -51,12 +52,14 @@ class System(Protocol):
         """Returns the command lines of leftovers that no worker could be named for."""
 
 
-def this_system() -> System:
+def this_system(mark: str | None = None) -> System:
+    """`mark` is that of a process which has been started for the run already."""
+    mark = mark or new_mark()
     if sys.platform == "win32":
         from orchestrator.runner.system.windows import Windows
 
-        return Windows()
+        return Windows(mark)
     else:
         from orchestrator.runner.system.posix import Posix
 
-        return Posix()
+        return Posix(mark)

@@ -6,22 +6,18 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
+
+from orchestrator.runner.spawning import LINEAGE
 
 if TYPE_CHECKING:
     import psutil
 
-LINEAGE = "ORCHESTRATOR_LINEAGE"
 # multiprocessing's helpers and Windows' consoles leave by themselves a moment after their parent.
 _HELPER = re.compile(
     r"from \w+\.(resource_tracker|semaphore_tracker|forkserver) import|^conhost\.exe\b"
 )
-
-
-def marked(environ: Mapping[str, str], mark: str) -> dict[str, str]:
-    """Marks add up, so that a run inside a test belongs to both runs."""
-    return {**environ, LINEAGE: f"{environ.get(LINEAGE, '')} {mark}".strip()}
 
 
 def lineage(process: psutil.Process) -> str:

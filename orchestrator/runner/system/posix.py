@@ -12,11 +12,12 @@ import signal
 import subprocess
 import sys
 from collections.abc import Collection, Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.logs import Logs
+from orchestrator.runner.spawning import marked, spawn_worker
 from orchestrator.runner.system import Launch, descendants
 from orchestrator.runner.system.janitor import Janitor
 from orchestrator.worker.protocol import STACKS_SIGNAL
@@ -37,29 +38,24 @@ _SIGNALS: Mapping[SignalKind, int] = {
 class Posix:
     """The `System` of Linux and macOS."""
 
-    def __init__(self) -> None:
-        self._mark = os.urandom(8).hex()
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
         self._janitor: Janitor | None = None
         self._is_adopting = False
         self._children_before: set[int] = set()
 
     def start(self, launch: Launch, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        # Out of our process group, so that Ctrl-C goes to the supervisor, which decides. A worker
-        # leads no session, because a test's `os.setpgrp()` would then fail.
-        apart: dict[str, Any] = {"start_new_session": True}
+        env = marked(launch.env, f"{self._mark}/{launch.name}/")
         if launch.is_worker:
-            apart = (
-                {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
-            )
+            return spawn_worker(launch.command, launch.cwd, env, log)
         return subprocess.Popen(
             launch.command,
             cwd=launch.cwd,
-            env=descendants.marked(launch.env, f"{self._mark}/{launch.name}/"),
-            bufsize=0,
-            stdin=subprocess.PIPE if launch.is_worker else subprocess.DEVNULL,
-            stdout=subprocess.PIPE if launch.is_worker else log,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
             stderr=log,
-            **apart,
+            start_new_session=True,  # so that Ctrl-C goes to the supervisor, which decides
         )
 
     def signal(self, process: subprocess.Popen[bytes], kind: SignalKind) -> None:
@@ -80,7 +76,7 @@ class Posix:
         return ExitStatus("killed" if name == "SIGKILL" else "crash", name)
 
     def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return descendants.marked(environ, f"{self._mark}/build/")
+        return marked(environ, f"{self._mark}/build/")
 
     def guard(self, logs: Logs) -> None:
         self._janitor = Janitor(self._mark, logs)
@@ -93,6 +89,9 @@ class Posix:
         import psutil
 
         try:
+            if sys.platform == "linux" and self._is_adopting:
+                # This fails if there is no child at all, and that saves a look at every process.
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             return psutil.Process().children() if self._is_adopting else [*psutil.process_iter()]
         except (psutil.Error, OSError):
             return []
@@ -129,6 +128,8 @@ class Posix:
 
     def close(self) -> list[str]:
         ended = []
+        if self._janitor:
+            self._janitor.dismiss()
         if self._is_adopting:
             of_a_build = f"{self._mark}/build/"  # such as a compiler's cache server
             orphans = [
@@ -138,8 +139,6 @@ class Posix:
             ]
             ended = descendants.end(orphans)
             _adopt_orphans(False)
-        if self._janitor:
-            self._janitor.dismiss()
         return ended
 
 

@@ -18,6 +18,7 @@ from typing import IO
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.logs import Logs
+from orchestrator.runner.spawning import marked
 from orchestrator.runner.system import Launch, descendants, win32, windows_exits
 from orchestrator.runner.system.janitor import Janitor
 from orchestrator.worker.protocol import unreachable
@@ -50,8 +51,8 @@ class _Family:
 class Windows:
     """The `System` of Windows."""
 
-    def __init__(self) -> None:
-        self._mark = os.urandom(8).hex()
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
         self._janitor: Janitor | None = None
         self._families: dict[subprocess.Popen[bytes], _Family] = {}
         # Children inherit this. A dialog would hold a crashed process until its time was up.
@@ -124,7 +125,7 @@ class Windows:
         return strays
 
     def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return descendants.marked(environ, f"{self._mark}/build/")
+        return marked(environ, f"{self._mark}/build/")
 
     def guard(self, logs: Logs) -> None:
         self._janitor = Janitor(self._mark, logs)

@@ -1,0 +1,94 @@
+"""The commands, and the parsing of their words."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+from collections.abc import Sequence
+
+from orchestrator import __version__
+from orchestrator.errors import UsageError, suggest
+
+# Each has a module of its name, which is imported only when it is used.
+COMMANDS = {
+    "init": "write a first matrix and noxfile for an existing project",
+    "list": "list the cells",
+    "show": "show a cell's settings and the file that each came from",
+    "check": "validate every matrix",
+    "run": "run cells and write their reports",
+    "exec": "run any command in a cell's environment",
+    "doctor": "say what this machine can run, and why not",
+    "clean": "drop unused environments and old runs",
+    "ci": "write a pipeline for GitHub, GitLab or Slurm",
+    "merge": "join the records of jobs and shards",
+    "repro": "run a recorded cell again, as it ran",
+    "triage": "find out why the tests of a record failed",
+    "diff": "say what changed between two runs, or a run and a JUnit file",
+    "flaky": "give failure rates over many records",
+    "lock": "pin each cell's packages",
+    "download": "fill a wheel folder for a host with no network",
+    "completion": "print the script that completes session names in a shell",
+}
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=28, width=100)
+
+
+def command_parser(
+    name: str, parser: argparse.ArgumentParser | None = None
+) -> argparse.ArgumentParser:
+    module = importlib.import_module(f"orchestrator.cli.{name}")
+    parser = parser or argparse.ArgumentParser(
+        f"orchestrator {name}", allow_abbrev=False, formatter_class=_formatter
+    )
+    parser.description = module.__doc__
+    parser.epilog = f"example:\n  {module.EXAMPLE}"
+    parser.set_defaults(execute=module.execute, rest=[])
+    module.configure(parser)
+    return parser
+
+
+def _top_parser(with_options: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "orchestrator",
+        description="Test Python code across builds and CUDA versions, from matrices/*.toml.",
+        epilog="example:\n  orchestrator run gpu-ft --where cuda=13",
+        allow_abbrev=False,
+        formatter_class=_formatter,
+    )
+    parser.add_argument("--version", action="version", version=f"nox-orchestrator {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if with_options:
+            command_parser(name, command)
+    return parser
+
+
+def split_at_dashes(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """What comes before the first `--`, and what follows it."""
+    end = words.index("--") if "--" in words else len(words)
+    return list(words[:end]), list(words[end + 1 :])
+
+
+def dispatch(argv: list[str], **given: object) -> int:
+    """`given` goes to the command beside its parsed options."""
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(_top_parser(with_options=True))
+    if not argv or argv[0].startswith("-"):
+        _top_parser(with_options=False).parse_args(argv[:1] or ["--help"])
+    name, *own = argv
+    if name not in COMMANDS:
+        raise UsageError(f"there is no command {name!r}; {suggest(name, COMMANDS)}")
+    own, rest = split_at_dashes(own) if name in ("run", "exec") else (own, [])
+    args, unknown = command_parser(name).parse_known_intermixed_args(own)
+    if unknown:
+        advice = {"run": "pytest's options go after --", "exec": "the command goes after --"}
+        raise UsageError(f"{name} does not take {unknown[0]}; {advice.get(name, 'see --help')}")
+    vars(args).update(given, rest=rest)
+    code: int = args.execute(args)
+    return code
