@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +11,31 @@ from pathlib import Path
 from orchestrator.matrix.model import Cell
 from orchestrator.worker.ids import module_of
 
+_MOST_FILES_COUNTED = 16
+
 
 def _is_on_disk(entry: str, root: Path) -> bool:
     path = module_of(entry)
     return os.path.exists(root / path) or any(glob.iglob(path, root_dir=root, recursive=True))
 
 
-def paths_on_disk(cell: Cell, root: Path) -> set[str]:
-    return {entry for group in cell.groups for entry in group.paths if _is_on_disk(entry, root)}
+def _test_files(entry: str, root: Path) -> int:
+    """A guess from their names, and at least 1."""
+    path = module_of(entry)
+    pattern = f"{glob.escape(path)}/**/*test*.py" if (root / path).is_dir() else path
+    found = glob.iglob(pattern, root_dir=root, recursive=True)
+    tests = (name for name in found if not name.endswith("conftest.py"))
+    return max(1, len(list(itertools.islice(tests, _MOST_FILES_COUNTED))))
+
+
+def paths_on_disk(cell: Cell, root: Path) -> dict[str, int]:
+    """Each with its number of test files. Only those of groups on GPUs are counted."""
+    return {
+        entry: _test_files(entry, root) if group.gpus else 1
+        for group in cell.groups
+        for entry in group.paths
+        if _is_on_disk(entry, root)
+    }
 
 
 def paths_not_on_disk(cell: Cell, root: Path) -> Iterator[tuple[str, str]]:

@@ -25,8 +25,9 @@ from orchestrator.matrix.model import secrets_of
 from orchestrator.record.events import CellFields
 from orchestrator.record.journal import WORKERS, Journal
 from orchestrator.record.types import Cell, Record, Source
-from orchestrator.runner.core.advice import FEWER_QUEUES, advice
+from orchestrator.runner.core.advice import advice
 from orchestrator.runner.core.cell import CellPlan, CellRun
+from orchestrator.runner.core.contexts import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.early_start import EarlyStart, hash_seed
 from orchestrator.runner.history import read_history, update_history
@@ -148,6 +149,7 @@ def _plan(
         without_gpu=tuple(unmet_needs(job, options, gpus)),
         paths_on_disk=paths_on_disk(cell, root),
         setup_turn=turn,
+        inherited_variables=job.environment or os.environ,
     )
 
 

@@ -6,6 +6,7 @@ import io
 import mmap
 import os
 import sys
+import time
 
 GIB = 1 << 30
 _USER_ADDRESS_SPACE = 1 << 47
@@ -18,6 +19,7 @@ class Real:
     listdir = os.listdir
     stat = os.stat
     times = os.times
+    clock = time.monotonic
     pread = getattr(os, "pread", None)
 
 

@@ -37,6 +37,7 @@ class Leaks:
         # A sanitizer reserves address space for itself, hundreds of GiB at a time.
         self._reads_address_space = link.config["sanitizer"] == "none"
         self._reservations = OneTimeReservations()
+        self._device_gauge = memory.Gauge()
         self._config: pytest.Config | None = None
         self._baseline: Readings = {}
         self._is_in_wide_fixture = False
@@ -52,11 +53,11 @@ class Leaks:
     def _address_space(self) -> int:
         return this_process.large_mappings() if self._reads_address_space else 0
 
-    def read_device_memory(self) -> DeviceMemory:
-        return memory.read(self._reservations.default_pools)
+    def read_device_memory(self, *, may_be_old: bool = False) -> DeviceMemory:
+        return self._device_gauge.read(self._reservations.default_pools, may_be_old=may_be_old)
 
     def _read(self) -> Readings:
-        self.device_memory = self.read_device_memory()
+        self.device_memory = self.read_device_memory(may_be_old=True)
         readings: Readings = {
             ADDRESS_SPACE: self._address_space(),
             DEVICE_MEMORY: self.device_memory.used,

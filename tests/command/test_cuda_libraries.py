@@ -4,6 +4,7 @@ On the fake driver they go through ctypes. With `nox -s faults` they also go thr
 through each library that the host has installed.
 """
 
+import re
 import shutil
 
 import pytest
@@ -258,3 +259,47 @@ def test_the_drivers_default_pool_has_a_cache_and_leaks_too(scenario, gpu_projec
         "test_only_fills_the_cache": [],
         "test_keeps_the_cache": ["5.0 GiB of device memory"],
     }
+
+
+BESIDE_A_BUSY_DRIVER = """
+    import ctypes, pytest, through_ctypes
+    cuda, KEPT = ctypes.CDLL("libcuda.so.1"), []
+
+    def test_first(library):
+        global MOST
+        MOST = through_ctypes.total_memory() * 8 // 10
+        library.allocate(64)
+
+    @pytest.mark.parametrize("turn", range(20))
+    def test_quick(library, turn): assert cuda.fakeMemoryQueries() < 10
+
+    def test_keeps(library): KEPT.append({taking})
+    def test_later(): pass
+    def test_runs_out(library): library.allocate(MOST)
+"""
+
+
+@pytest.mark.parametrize(
+    ("taking", "named"),
+    [
+        ("library.allocate(MOST)", r"tests/test_busy.py::test_keeps"),
+        (
+            "cuda.cuMemCreate(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(MOST))",
+            r"one of the \d+ tests from \S+test_quick\S+ to \S+test_later",
+        ),
+    ],
+    ids=["mapped", "unmapped"],
+)
+def test_a_busy_driver_is_seldom_asked_for_free_memory_and_none_goes_unnoticed(
+    fake_gpu_project, taking, named
+):
+    project = fake_gpu_project
+    shutil.copytree(REPOSITORY / "tests/faults/any_library", project.root / "tests")
+    project.write("tests/test_busy.py", BESIDE_A_BUSY_DRIVER.format(taking=taking))
+    project.matrix('tests = "tests/test_busy.py"\ngpus = 1\nthreads = 1\nbindings = false')
+    result = project.run(env={"LIBRARY": "ctypes", "LIBRARY_SITE": "", "FAKE_BUSY": "1"}).expect(1)
+    assert list(red(result)) == ["test_runs_out"]
+    state = result.tests["test_runs_out"]["diagnosis"]["state"]
+    [(culprit, size)] = state["kept_device_memory"]
+    assert re.fullmatch(named, culprit)
+    assert size == pytest.approx(state["total"] * 0.8)

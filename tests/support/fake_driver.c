@@ -147,8 +147,18 @@ int cuStreamCreate(void **stream) { IN_CONTEXT; *stream = &capturing; return OK;
 int cuStreamBeginCapture(void) { IN_CONTEXT; capturing = 1; return OK; }
 int cuStreamDestroy(void) { IN_CONTEXT; capturing = 0; return OK; }
 
+static int memory_queries;
+int fakeMemoryQueries(void) { return memory_queries; }
+/* Physical memory, which takes no address space. */
+int cuMemCreate(u64 *handle, size_t size) {
+    if (size > free_memory(0, 0)) return OUT_OF_MEMORY;
+    hold(*handle = size);
+    return OK;
+}
 int cuMemGetInfo(size_t *left, size_t *total) {
     IN_CONTEXT;
+    memory_queries++;
+    if (getenv("FAKE_BUSY")) usleep(100000); /* as while another process makes a context */
     *left = free_memory(0, 0), *total = TOTAL;
     return OK;
 }

@@ -149,19 +149,19 @@ def lower_bound(suite, cpus):
     return suite.start_seconds + work / cpus
 
 
-def recorded_gpu_run(context_seconds, **limits):
+def recorded_gpu_run(one_queue, **limits):
     """The `gpu` benchmark's suite and machine, with the times that an H200 recorded for them.
 
-    A context cost 0.27 s, and 0.16 s with CUDA_DEVICE_MAX_CONNECTIONS=1.
+    `one_queue` is CUDA_DEVICE_MAX_CONNECTIONS=1.
     """
     cases = [
-        Case(f"tests/ipc/test_{module}.py::test_{test}", 0.55, "ipc", contexts=1)
+        Case(f"tests/ipc/test_{module}.py::test_{test}", 0.68, "ipc", contexts=1)
         for module, tests in enumerate((4, 4, 4, 4, 4, 4, 18))
         for test in range(tests)
     ]
-    cases += [Case(f"tests/test_long.py::test_{test}", 0.28, "slow") for test in range(60)]
+    cases += [Case(f"tests/test_long.py::test_{test}", 0.24, "slow") for test in range(60)]
     cases += [
-        Case(f"tests/test_short_{module}.py::test_{test}", 0.006)
+        Case(f"tests/test_short_{module}.py::test_{test}", 0.005)
         for module in range(30)
         for test in range(100)
     ]
@@ -169,5 +169,10 @@ def recorded_gpu_run(context_seconds, **limits):
     for name, workers in limits.items():
         groups.setdefault(name, {})["workers"] = workers
     settings = {"gpus": 1, "workers": "auto", "split": "test", "groups": groups}
-    machine = Machine(16, gpu_seats=16, context_seconds=context_seconds, ask_seconds=0.008)
+    if one_queue:
+        settings["env"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    context_seconds = 0.15 if one_queue else 0.27
+    machine = Machine(
+        16, gpu_seats=16, context_seconds=context_seconds, crowding=0.85, ask_seconds=0.003
+    )
     return Suite(cases, settings, start_seconds=0.75, import_seconds=0.015), machine

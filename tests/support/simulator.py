@@ -15,6 +15,7 @@ from orchestrator.runner.core.history import History, ModuleTime
 from orchestrator.runner.core.loop import drive
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.job import Job, Options
+from orchestrator.worker.selectors import reaches
 
 SUCCESS = events.ExitStatus("success", "exit code 0")
 ERROR = events.ExitStatus("error", "exit code 1")
@@ -70,7 +71,11 @@ class Suite:
 
     def plan(self):
         job = Job(self.cell, tuple(self.cell.group_names))
-        paths = {entry for group in self.cell.groups for entry in group.paths}
+        paths = {
+            entry: max(1, sum(reaches(entry, module) for module in self.modules))
+            for group in self.cell.groups
+            for entry in group.paths
+        }
         turn = self.name if self.cell.setup else None
         return CellPlan(job, self.history, paths_on_disk=paths, setup_turn=turn)
 
@@ -81,6 +86,7 @@ class Machine:
     gpu_seats: int = 4  # workers that the device has memory for
     gpu_busy_until: float = 0  # with another run
     context_seconds: float = 0  # the driver makes one at a time
+    crowding: float = 0  # how much longer a test takes with a worker on every CPU
     ask_seconds: float = 0  # from a worker's question to its next step
     tick: float = 0.025
     interrupt_at: float = math.inf
@@ -270,7 +276,8 @@ class Simulation:
                     self._driver_free_at += self.machine.context_seconds
                     yield self._driver_free_at - self.time
                 contexts = 0
-                yield math.inf if fate == "timeout" else case.seconds
+                crowding = self.machine.crowding * (len(self._living) / self.machine.cpus) ** 2
+                yield math.inf if fate == "timeout" else case.seconds * (1 + crowding)
                 if fate == "crashed":
                     yield CRASH
                 is_poisoned |= fate == "poison"

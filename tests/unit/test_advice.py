@@ -35,12 +35,11 @@ def test_the_line_saves_what_it_promises_and_a_chosen_value_is_left_alone(
 
 
 def test_queueing_contexts_are_named_until_the_variable_is_set():
-    suite, machine = recorded_gpu_run(0.27)
+    suite, machine = recorded_gpu_run(one_queue=False)
     before = Simulation([suite], machine)
     [sentence] = before.advice()
     assert sentence.endswith('env.CUDA_DEVICE_MAX_CONNECTIONS = "1"')
-    settings = {**suite.settings, "env": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}
-    suite = Suite(suite.cases, settings, start_seconds=suite.start_seconds)
-    after = Simulation([suite], recorded_gpu_run(0.16)[1])
+    suite, machine = recorded_gpu_run(one_queue=True)
+    after = Simulation([suite], machine)
     assert lost(sentence) == pytest.approx(before.time - after.time, rel=0.3)
     assert after.advice() == []

@@ -65,14 +65,28 @@ def test_a_gpu_worker_must_save_more_than_its_context_costs():
     assert 2 < workers(gpus=1) < 10 < workers(gpus=0)
 
 
-@pytest.mark.parametrize("context_seconds", [0.16, 0.27])
-def test_a_gpu_run_ends_soon_after_the_driver_has_made_its_tests_contexts(context_seconds):
-    suite, machine = recorded_gpu_run(context_seconds)
-    with_eight_workers = suite.start_seconds + (42 + 8) * context_seconds
-    for allowed in (1.25, 1.15):  # a first run, and one with its timings
-        run = Simulation([suite], machine)
-        assert run.time < allowed * with_eight_workers
-        suite.history = run.history()
+@pytest.mark.parametrize("one_queue", [True, False])
+def test_a_gpu_run_is_about_as_quick_as_one_whose_workers_were_tuned(one_queue):
+    suite, machine = recorded_gpu_run(one_queue)
+    first = Simulation([suite], machine)
+    suite.history = first.history()
+    tuned = []
+    for ipc, others in ((6, 2), (6, 3), (7, 3), (8, 4)):
+        limited, _ = recorded_gpu_run(one_queue, ipc=ipc, slow=others, parallel=others)
+        limited.history = suite.history
+        tuned.append(Simulation([limited], machine).time)
+    assert max(first.time, Simulation([suite], machine).time) < 1.05 * min(tuned)
+
+
+def test_untimed_gpu_groups_start_with_a_worker_for_each_file_and_at_least_three():
+    suite, machine = recorded_gpu_run(one_queue=True)
+    at_once = [start.group.name for at, start in Simulation([suite], machine).starts if at < 0.1]
+    assert [at_once.count(name) for name in ("ipc", "slow", "parallel")] == [7, 3, 3]
+
+
+def test_the_first_gpu_group_to_prove_slow_leaves_room_for_the_others():
+    suite, machine = recorded_gpu_run(one_queue=True)
+    assert groups_started(Simulation([suite], machine)).count("slow") <= 4
 
 
 def test_workers_wait_for_a_module_that_one_of_them_is_importing():

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.matrix.model import Group
 from orchestrator.record.types import Cell, Test, module_of
 from orchestrator.runner.core.cell import CellRun
+from orchestrator.runner.core.contexts import FEWER_QUEUES, has_fewer_queues
 from orchestrator.runner.core.scheduler import Scheduler
 
-FEWER_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _LEAST_SHARE = 0.2
 _LEAST_SECONDS = 3
 # What the driver spends on each of several contexts at once, and what `FEWER_QUEUES` saves of it.
@@ -106,12 +106,10 @@ def _narrow_groups(run: CellRun, cell: Cell, possible: float) -> Iterator[_Loss]
 
 def _contexts(run: CellRun, cell: Cell) -> int:
     """Those that were made with the driver's default number of queues."""
-    if FEWER_QUEUES in cell.get("environment", {}):
-        return 0
-    groups: Mapping[str, Group] = {
-        name: queue.group
+    groups = {
+        name
         for name, queue in run.queues.items()
-        if queue.group.gpus and FEWER_QUEUES not in queue.group.env
+        if queue.group.gpus and not has_fewer_queues(run, queue)
     }
     workers = sum(one["group"] in groups and bool(one["tests"]) for one in cell.get("workers", []))
     return workers + sum(

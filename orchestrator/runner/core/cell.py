@@ -27,8 +27,9 @@ class CellPlan(NamedTuple):
     job: Job
     history: History = History()
     without_gpu: tuple[str, ...] = ()  # selected groups that are left out
-    paths_on_disk: Collection[str] = ()  # those of its groups' `paths` that match something
+    paths_on_disk: Mapping[str, int] = {}  # of its groups' `paths`, with their test files
     setup_turn: str | None = None  # cells with the same turn share one run of `[[setup]]`
+    inherited_variables: Collection[str] = ()  # the names of the caller's
 
 
 class CellPhase(enum.Enum):
@@ -104,10 +105,10 @@ class CellRun:
         runs_everything = not (self.is_narrowed or self.job.pytest_args) and shard_count == 1
         if runs_everything and not self._options.is_experiment:
             for queue in self._pytest_queues:
-                is_sure = not self.plan.history.times and routing.surely_has_tests(
+                is_likely = not self.plan.history.times and routing.likely_has_tests(
                     self.cell, queue.group, self.plan.paths_on_disk
                 )
-                if not queue.group.exclusive and (queue.timing.past_seconds or is_sure):
+                if not queue.group.exclusive and (queue.timing.past_seconds or is_likely):
                     queue.expect_work(queue.timing.past_seconds)
         self._ensure_scout()
 

@@ -8,28 +8,53 @@ longer, whether it is a worker or a test's child. The figures were tuned in the 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from orchestrator.runner.core.cell import CellRun
 from orchestrator.runner.core.outlook import Outlook
 from orchestrator.runner.core.queue import GroupQueue
 from orchestrator.runner.core.worker import Worker
 
-_CONTEXT_SECONDS = 0.5  # to make it and destroy it, and what it slows the others in between
-_WORKERS_THAT_FILL_THE_DRIVER = 6  # if their tests spawn CUDA processes
-_ABOUT_AS_LONG = 0.8
+FEWER_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+_FIRST_TEST_WAITS_SECONDS = 0.5  # at most, for each worker on a GPU
+_ABOUT_AS_LONG = 0.7
+
+
+class _Costs(NamedTuple):
+    """What contexts cost, and the numbers of workers that follow from it."""
+
+    seconds: float  # to make one and destroy it, and what it slows the others in between
+    full_driver: int  # workers that keep the driver busy, if their tests spawn CUDA processes
+    least_head_start: int
+
+
+_USUAL = _Costs(0.9, 6, 2)
+_WITH_FEWER_QUEUES = _Costs(0.55, 8, 3)
+
+
+def has_fewer_queues(run: CellRun, queue: GroupQueue) -> bool:
+    return FEWER_QUEUES in queue.group.env or FEWER_QUEUES in run.plan.inherited_variables
+
+
+def _costs(group: Outlook) -> _Costs:
+    return _WITH_FEWER_QUEUES if has_fewer_queues(group.run, group.queue) else _USUAL
 
 
 def note_waits(workers: Mapping[GroupQueue, Sequence[Worker]]) -> None:
     """A worker's first test may wait for the contexts of all the others."""
     on_gpus = {queue: len(own) for queue, own in workers.items() if queue.group.gpus}
-    wait = _CONTEXT_SECONDS * sum(on_gpus.values())
+    wait = _FIRST_TEST_WAITS_SECONDS * sum(on_gpus.values())
     for queue in on_gpus:
         queue.timing.note_context_wait(wait)
 
 
 def deserves_a_head_start(group: Outlook) -> bool:
-    """It takes seconds to learn that a GPU group is slow, and too few workers cost the most."""
-    is_unknown = group.queue.group.gpus > 0 and group.queue.expects_untimed_work
-    return is_unknown and group.staying < _WORKERS_THAT_FILL_THE_DRIVER
+    """It takes seconds to learn that a GPU group is slow, so it gets a worker for each file."""
+    if not (group.queue.group.gpus and group.queue.expects_untimed_work):
+        return False
+    files = sum(group.run.plan.paths_on_disk.get(entry, 0) for entry in group.queue.group.paths)
+    costs = _costs(group)
+    return group.staying < min(max(files, costs.least_head_start), costs.full_driver)
 
 
 def repays_one_more(group: Outlook, on_gpus: Sequence[Outlook]) -> bool:
@@ -40,8 +65,15 @@ def repays_one_more(group: Outlook, on_gpus: Sequence[Outlook]) -> bool:
     if group.seconds_each < _ABOUT_AS_LONG * max(one.seconds_each for one in on_gpus):
         return False
     # The groups that take as long must grow by the same factor, or the run ends no sooner.
-    contexts = sum(one.staying for one in on_gpus if one.seconds_each >= as_long) / group.staying
-    return group.seconds_each / (group.staying + 1) > contexts * _CONTEXT_SECONDS
+    rivals = [one for one in on_gpus if one.seconds_each >= as_long or _may_be_long(one)]
+    contexts = sum(one.staying for one in rivals) / group.staying
+    left_once_it_is_up = group.seconds_each - group.queue.timing.start_seconds
+    return left_once_it_is_up / (group.staying + 1) > contexts * _costs(group).seconds
+
+
+def _may_be_long(group: Outlook) -> bool:
+    """The first group to prove slow must not take the room of those with no result yet."""
+    return group.queue.has_work and not group.queue.timing.has_results
 
 
 def _is_too_early_to_tell(group: Outlook, on_gpus: Sequence[Outlook]) -> bool:
@@ -54,7 +86,6 @@ def _is_too_early_to_tell(group: Outlook, on_gpus: Sequence[Outlook]) -> bool:
 
 def _waits_for_the_driver(group: Outlook, on_gpus: Sequence[Outlook]) -> bool:
     """Tests that queue for their children's contexts look slow, and more workers add to that."""
-    each = group.queue.timing.parent_seconds()
+    each, costs = group.queue.timing.parent_seconds(), _costs(group)
     parents = sum(one.staying for one in on_gpus if one.queue.timing.parent_seconds() is not None)
-    is_filled = parents >= _WORKERS_THAT_FILL_THE_DRIVER
-    return each is not None and is_filled and each < parents * _CONTEXT_SECONDS
+    return each is not None and parents >= costs.full_driver and each < parents * costs.seconds

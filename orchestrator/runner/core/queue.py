@@ -74,13 +74,13 @@ class GroupQueue:
 
     @property
     def expects_untimed_work(self) -> bool:
-        is_sure = self._awaits_discovery and self._expected_seconds is not None
-        return is_sure and not self.timing.past
+        is_likely = self._awaits_discovery and self._expected_seconds is not None
+        return is_likely and not self.timing.past
 
     def expect_work(self, seconds: float | None = None) -> None:
         """Ask for a worker though no module is known yet, since any worker finds them.
 
-        `seconds` is given where the group surely has tests.
+        `seconds` is given where the group likely has tests.
         """
         self._awaits_discovery, self._expected_seconds = not self.is_closed, seconds
 

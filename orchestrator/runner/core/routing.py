@@ -44,7 +44,10 @@ def importer(module: str, able: Sequence[str], history: History) -> str:
     return max(reversed(able), key=lambda name: history.seconds(name, module))
 
 
-def surely_has_tests(cell: Cell, group: Group, paths_on_disk: Collection[str]) -> bool:
+def likely_has_tests(cell: Cell, group: Group, paths_on_disk: Collection[str]) -> bool:
+    # Hosts with GPUs have CPUs to spare, and a worker that gets no test makes no context.
+    if group.gpus and group.is_catch_all:
+        return True
     return any(
         entry in paths_on_disk
         and any(selectors.reaches(tests, entry) for tests in cell.tests or ["."])

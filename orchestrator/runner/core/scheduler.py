@@ -64,7 +64,7 @@ class Scheduler:
         on_gpus = [one for one in outlooks if one.queue.group.gpus]
         outlooks = [one for one in outlooks if one.queue.has_work]
         requests = list(filter(None, (_request(one, on_gpus) for one in outlooks)))
-        if not requests and load < self.capacity * 3 // 4:
+        if not requests and load < self.capacity * 7 // 8:
             requests = list(filter(None, map(_head_start, outlooks)))
         # An exclusive group has the machine to itself, so it goes when the others are through.
         requests = [one for one in requests if not one.queue.group.exclusive] or requests

@@ -100,6 +100,10 @@ class Timing:
         seen.waiting_imports += imports
         self._waiting_units += units
 
+    @property
+    def has_results(self) -> bool:
+        return self._seconds_seen > 0
+
     def parent_seconds(self) -> float | None:
         """The mean test that ran a child process, if such tests take most of the time."""
         are_most = self._parents_seconds > self._seconds_seen / 2

@@ -9,9 +9,8 @@ import pytest
 from ..outcomes import Diagnosis, Result
 from ..results import error_text, errors_of
 from . import driver, wording
-from .memory import DeviceMemory
+from .memory import WORTH_NAMING, DeviceMemory
 
-_WORTH_NAMING = 64 << 20
 _NAMED = 3
 
 
@@ -24,6 +23,7 @@ class OutOfMemory:
         self._was_captured = False
         self._free_at_start: int | None = None
         self._memory = DeviceMemory()
+        self._unmeasured: list[str] = []  # the tests since the free memory was last asked for
         self._kept_address_space: list[tuple[str, int]] = []
         self._kept_device_memory: list[tuple[str, int]] = []
 
@@ -55,14 +55,15 @@ class OutOfMemory:
         try:
             from . import classifier, probes
 
+            now = self._read_memory()
+            self.start_from(now)
             state = probes.capture()
             state["kept_address_space"] = _largest(self._kept_address_space)
             state["kept_device_memory"] = _largest(self._kept_device_memory)
             if requested := wording.requested_bytes(error):
                 state["requested"] = requested
-            free = self._read_memory().free
-            if free is not None and self._free_at_start is not None:
-                state["taken_since_start"] = self._free_at_start - free
+            if now.free is not None and self._free_at_start is not None:
+                state["taken_since_start"] = self._free_at_start - now.free
             verdict = classifier.classify(state)
             text = classifier.explain(state, verdict)
             self._diagnosis = {"verdict": verdict, "text": text, "state": dict(state)}
@@ -75,6 +76,9 @@ class OutOfMemory:
             result["diagnosis"], self._diagnosis = self._diagnosis, None
 
     def start_from(self, memory: DeviceMemory) -> None:
+        if self._unmeasured and not memory.is_free_old:
+            self._blame(self._unmeasured, memory)
+            self._unmeasured = []
         if memory.devices != self._memory.devices:
             self._free_at_start = memory.free
         self._memory = memory
@@ -82,9 +86,19 @@ class OutOfMemory:
     def note_usage(self, test_id: str, address_space: float, memory: DeviceMemory) -> None:
         if address_space:
             self._kept_address_space.append((test_id, int(address_space)))
-        if (taken := memory.taken_since(self._memory)) >= _WORTH_NAMING:
-            self._kept_device_memory.append((test_id, taken))
+        own = max(memory.used - self._memory.used, memory.mapped - self._memory.mapped)
+        is_its_own = memory.is_free_old or 2 * own >= memory.taken_since(self._memory)
+        self._blame([test_id] if is_its_own else [*self._unmeasured, test_id], memory)
+        if memory.is_free_old:
+            self._unmeasured.append(test_id)
+        else:
+            self._unmeasured = []
         self.start_from(memory)
+
+    def _blame(self, tests: list[str], memory: DeviceMemory) -> None:
+        if (taken := memory.taken_since(self._memory)) >= WORTH_NAMING:
+            who = f"one of the {len(tests)} tests from {tests[0]} to {tests[-1]}"
+            self._kept_device_memory.append((who if tests[1:] else tests[0], taken))
 
 
 def _largest(kept: list[tuple[str, int]]) -> list[tuple[str, int]]:
