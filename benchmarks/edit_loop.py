@@ -1,10 +1,10 @@
-"""A real compiled project in 4 cells of one Python, run again after an edit"""
+"""real compiled projects in 4 cells of one Python, run again after an edit"""
 
 import itertools
 import os
 import shutil
 
-from benchmarks.bench import NOX, NOXFILE, fastest, show_ratio
+from benchmarks.bench import NOX, NOXFILE, Bench, fastest, show_ratio
 from benchmarks.sdists import unpack
 from orchestrator.machine.host import available_cpus
 
@@ -54,12 +54,18 @@ def _configure(bench, tests):
 
 
 def measure(bench):
-    name = os.environ.get("BENCH_PROJECT", "bottleneck")
+    tox = bench.install("peers", "tox-uv") / "tox"
+    for name in os.environ.get("BENCH_PROJECT", " ".join(PROJECTS)).split():
+        (bench.folder / name).mkdir()
+        _measure_project(Bench(bench.folder / name, bench.rounds), name, tox)
+
+
+def _measure_project(bench, name, tox):
     version, source, module, tests = PROJECTS[name]
     source_tree = unpack(f"{name}=={version}", bench.folder / name)
     shutil.copytree(source_tree, bench.root, dirs_exist_ok=True)
     _configure(bench, tests)
-    tox, jobs = bench.install("peers", "tox-uv") / "tox", str(available_cpus())
+    jobs = str(available_cpus())
     in_parallel = [tox, "run-parallel", "-e", "v0,v1,v2,v3", "-p", jobs]
     peers = {"nox with uv": [NOX, "-f", "peer.py", "-j", jobs], "tox-uv": in_parallel}
     contestants = {

@@ -10,6 +10,7 @@ from typing import TypeGuard
 
 from orchestrator import files
 from orchestrator.environments import bytecode, interpreters, layout, sources, toolkit
+from orchestrator.environments.attempts import Attempts
 from orchestrator.environments.builds import Build
 from orchestrator.environments.compiler import Compiler
 from orchestrator.environments.fingerprints import local_indexes
@@ -25,13 +26,13 @@ _NAME_AT_URL = re.compile(r"([\w.-]+)\s*(?:\[.*?\])?\s*@\s*(?!file:)[\w+]+://")
 
 
 class Builder:
-    """Fills one environment. `made` holds the builds of source trees that this run has made."""
+    """Fills one environment."""
 
-    def __init__(self, installer: Installer, made: set[Path]) -> None:
+    def __init__(self, installer: Installer, attempts: Attempts) -> None:
         self._installer = installer
         self._spec, self._folder, self._tools = installer
         self._recipe, self._root = self._spec.recipe, self._tools.root
-        self._made = made
+        self._attempts = attempts
         self._refreshed = (
             set() if self._recipe.lock else set(map(normal_name, self._recipe.refresh))
         )
@@ -42,7 +43,7 @@ class Builder:
     def create(self) -> None:
         recipe, folder = self._recipe, self._folder
         interpreter = interpreters.obtain(recipe.python, self._tools, recipe.interpreter)
-        compiler = Compiler(self._installer, interpreter.executable, self._made)
+        compiler = Compiler(self._installer, interpreter.executable, self._attempts)
         fetched = self._wheels_in_folders() | self._refreshed
         requirements = (*recipe.specifiers, *recipe.lines_in_files)
         fetched |= {normal_name(one[1]) for one in map(_NAME_AT_URL.match, requirements) if one}
@@ -66,7 +67,7 @@ class Builder:
 
     def update(self, old: Manifest, stale: Collection[str]) -> None:
         """Replace the stale local packages, and those of `refresh`. The rest stays if it can."""
-        compiler = Compiler(self._installer, old.base, self._made)
+        compiler = Compiler(self._installer, old.base, self._attempts)
         fetched = self._refreshed | (old.archives.keys() & stale)
         if fetched:
             trees = {one.local: one.name for one in self._installed() if _is_tree(one.local)}

@@ -11,7 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator import files
-from orchestrator.environments import builds, bytecode, layout, packing, sources
+from orchestrator.environments import builds, bytecode, layout, objects, packing, sources
+from orchestrator.environments.attempts import Attempts
 from orchestrator.environments.builds import Build, Survey, builds_folder, builds_of
 from orchestrator.environments.inputs import Watch
 from orchestrator.environments.installer import Installer
@@ -39,9 +40,9 @@ def is_installed(build: Build) -> bool:
 
 
 class Compiler:
-    """Serves one environment, inside `turn`. `made` is shared by a run: the builds that it made."""
+    """Serves one environment, inside `turn`."""
 
-    def __init__(self, installer: Installer, interpreter: str, made: set[Path]) -> None:
+    def __init__(self, installer: Installer, interpreter: str, attempts: Attempts) -> None:
         self._installer = installer
         self._spec, self._folder, self._root = (
             installer.spec,
@@ -50,7 +51,7 @@ class Compiler:
         )
         program = os.path.realpath(interpreter)
         self._interpreter = sources.digest([program, sources.stamp(Path(program))])
-        self._made = made
+        self._made, self._failed = attempts
         self._scratch = SCRATCH_PREFIX + os.urandom(4).hex()
         self._placed: dict[str, tuple[Build, object]] = {}  # with the time of the package's RECORD
 
@@ -83,10 +84,17 @@ class Compiler:
         if build := self.find(local, anew=anew):
             self.place(build)
             return
+        attempt = (local, self._interpreter, self._spec.build_settings, self._spec.build_tools)
+        if attempt in self._failed:
+            raise CannotRun(*self._failed[attempt].messages)
         with self.watching([local]):
-            self._installer.install(
-                ["--no-deps", f"--reinstall-package={name}", *local.arguments()]
-            )
+            try:
+                self._installer.install(
+                    ["--no-deps", f"--reinstall-package={name}", *local.arguments()]
+                )
+            except CannotRun as error:
+                self._failed[attempt] = error
+                raise
 
     def _like_mine(self, local: Local) -> list[Build]:
         mine = (local.editable, self._interpreter)
@@ -134,8 +142,11 @@ class Compiler:
         self._sweep(Local(build.tree, editable=build.editable), keep=build.in_tree)
         _copy_libraries(foreign, build.folder / "tree", build.tree)
         wheel = next(build.folder.glob("*.whl"))
-        self._installer.install(["--no-deps", f"--reinstall-package={build.name}", wheel])
-        installed = layout.distributions(self._folder)[build.name]
+        installed = layout.distributions(self._folder).get(build.name)
+        if not (installed and packing.write_over(installed, self._folder, wheel)):
+            self._installer.install(["--no-deps", f"--reinstall-package={build.name}", wheel])
+            installed = layout.distributions(self._folder)[build.name]
+            bytecode.forget(installed, installed.paths)
         for name, text in build.installer_files.items():
             with files.writing(installed.info / name) as file:
                 file.write(text)
@@ -153,7 +164,8 @@ class Compiler:
         survey, tools = Survey(self._root), self._installer.tools
         watches = {one: Watch(self._tree(one), one.editable, survey, tools) for one in trees}
         try:
-            yield
+            with self._reusing_objects(trees):
+                yield
         except CannotRun:
             for build, name in swept:  # so that `--no-build` still has the last build
                 _copy_libraries({name} & build.in_tree.keys(), build.folder / "tree", build.tree)
@@ -165,6 +177,14 @@ class Compiler:
         for installed in layout.distributions(self._folder).values():
             if (source := installed.local) in watches:
                 self._keep(installed, source, watches[source], after[source], outputs[source])
+
+    def _reusing_objects(self, trees: Collection[Local]) -> contextlib.AbstractContextManager[None]:
+        if not trees or not all(objects.suits(local.path) for local in trees):
+            return contextlib.nullcontext()
+        if self._spec.recipe.refresh_all:
+            objects.forget(self._root)
+        folder = self._installer.compiler_stand_ins
+        return objects.stand_ins(folder, self._root, self._spec.uv.environ)
 
     def _tree(self, local: Local) -> Tree:
         return Tree(local.path, self._root, self._spec.recipe.build_ignore)
@@ -222,6 +242,7 @@ class Compiler:
         _copy_libraries(build.in_tree, local.path, folder / "tree")
         build.write()
         self._made.add(folder)
+        bytecode.forget(installed, installed.paths)
         for other in self._others_in_use(local.path):
             lost = [n for n in outputs & other.in_tree.keys() if after.stamp(n) != other.in_tree[n]]
             if lost and not other.is_built_like(build):
@@ -233,7 +254,6 @@ class Compiler:
     def _note(self, build: Build, installed: Distribution) -> None:
         """Record that this environment has the build, and drop the oldest that none has."""
         self._placed[build.name] = build, sources.written_at(installed.info / "RECORD")
-        bytecode.forget(installed)
         mark = _USER + self._folder.name
         for other in builds_of(build.tree, self._root):
             (other.folder / mark).unlink(missing_ok=True)
@@ -279,3 +299,5 @@ def drop_unused(root: Path, caches_kept: Collection[Path | None]) -> None:
                 and not (build and is_installed(build))
             ):
                 _discard(folder)
+        if not any(builds_folder(root).glob(f"*/{builds.DESCRIPTION}")):
+            objects.forget(root)

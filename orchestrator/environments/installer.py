@@ -43,11 +43,18 @@ class Installer(NamedTuple):
     def setuptools_settings(self) -> Path:
         return self.folder / "orchestrator-setuptools.cfg"
 
+    @property
+    def compiler_stand_ins(self) -> Path:
+        return self.folder / "orchestrator-compilers"
+
     def install(self, args: Sequence[str | Path], stdin: str = "") -> None:
         recipe = self.spec.recipe
         env = build_variables(recipe, self.tools.root)
         if self.setuptools_settings.exists() and not os.environ.get("DIST_EXTRA_CONFIG"):
             env.setdefault("DIST_EXTRA_CONFIG", str(self.setuptools_settings))
+        if self.compiler_stand_ins.exists():
+            path = os.get_exec_path({**self.spec.uv.environ, **env})
+            env["PATH"] = os.pathsep.join([str(self.compiler_stand_ins), *path])
         command = ["pip", "install", f"--python={layout.python_in(self.folder)}"]
         command += build_arguments(recipe)
         self.tools.uv([*command, *args], "install the cell's packages", stdin=stdin, env=env)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import files
 from orchestrator.environments import layout, sources
+from orchestrator.environments.attempts import Attempts
 from orchestrator.environments.fingerprints import EnvironmentSpec as EnvironmentSpec
 from orchestrator.environments.fingerprints import folder_name, spec_of
 from orchestrator.environments.manifest import Manifest
@@ -104,7 +105,7 @@ class Store:
         self.folder = Path(shared).resolve() if shared else root / files.STATE_FOLDER / "envs"
         self._survey: Survey | None = None  # reads each tree once, however many cells install it
         self._uv_settings: dict[str, UvSettings] = {}
-        self._made: set[Path] = set()  # the environments and builds of this run
+        self._attempts = Attempts(set(), {})
 
     def spec(self, recipe: Recipe) -> EnvironmentSpec:
         if (key := repr(recipe.build_env)) not in self._uv_settings:
@@ -157,7 +158,7 @@ class Store:
             yield "the last build did not finish"
 
     def _why_refresh(self, spec: EnvironmentSpec, folder: Path) -> str | None:
-        if folder in self._made:
+        if folder in self._attempts.made:
             return None
         if spec.recipe.refresh_all:
             return "--refresh"
@@ -210,7 +211,7 @@ class Store:
             if _claim(folder):
                 break
         tools.say(f"{cell_id}: building its environment: {reason}")
-        builder = Builder(Installer(spec, folder, tools), self._made)
+        builder = Builder(Installer(spec, folder, tools), self._attempts)
         try:
             if old and not old.damage(folder) and self._can_update(old, spec):
                 files.mark_in_use(folder)
@@ -220,7 +221,7 @@ class Store:
         except BaseException:
             files.release(folder)
             raise
-        self._made.add(folder)
+        self._attempts.made.add(folder)
         names, last = self._changed_inputs(spec, cell_id)
         # Otherwise each new wheel in a folder of wheels would leave an environment behind.
         if names and all(name.startswith("the contents of") for name in names):

@@ -7,26 +7,30 @@ does say which versions make up a release, and most libraries have version numbe
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
-
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from typing import TYPE_CHECKING
 
 from orchestrator import files
 from orchestrator.environments.recipe import Recipe, index_arguments, normal_name
 from orchestrator.environments.tools import Tools
 from orchestrator.errors import CannotRun
 
+if TYPE_CHECKING:
+    from packaging.version import Version
+
 # Where cuda-toolkit cannot be fetched, at least these are known to carry its number.
 _NUMBERED_ALIKE = ("cuda-nvrtc", "cuda-runtime", "cuda-nvcc", "nvjitlink", "nvfatbin", "nvvm")
 
 
 def _series_in(release: str, resolution: str, recipe: Recipe, tools: Tools) -> dict[str, Version]:
+    import importlib.metadata
+    import tempfile
+
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as scratch:
         command = ["pip", "install", "--no-deps", f"--python={sys.executable}"]
         command += [f"--target={scratch}", f"--resolution={resolution}", *index_arguments(recipe)]
@@ -79,6 +83,8 @@ def holding(recipe: Recipe, tools: Tools, resolve: Callable[[Recipe], object]) -
 def differences(recipe: Recipe, tools: Tools, packages: Mapping[str, str]) -> list[str]:
     if not any(name.startswith("nvidia-") for name in packages):
         return []
+    from packaging.specifiers import SpecifierSet
+
     return [
         f"{name} is {packages[name]}, which is not from CUDA {recipe.cuda_minor}: that has "
         f"{allowed}, but the cell's packages or its lock ask for another"

@@ -1,0 +1,75 @@
+"""The object files that builds with setuptools share, since each starts from an empty folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from orchestrator import files
+from orchestrator.environments.builds import builds_folder
+from orchestrator.matrix.files import read_pyproject
+
+_COMPILER = re.compile(r"([\w.]+-)*(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?")
+_OTHER_BUILD_SYSTEM = re.compile(r"cmake|meson|skbuild|scikit.build", re.IGNORECASE)
+_MOST_BYTES = 2 << 30
+
+
+def _folder(root: Path) -> Path:
+    return builds_folder(root) / "objects"
+
+
+def suits(tree: Path) -> bool:
+    """CMake and Meson would remember a stand-in's path, and have caches of their own."""
+    system = read_pyproject(tree / "pyproject.toml").get("build-system", {})
+    text = str(system.get("requires", "setuptools"))
+    with contextlib.suppress(OSError):
+        text += (tree / "setup.py").read_text(encoding="utf-8", errors="replace")
+    is_setuptools = "setuptools" in system.get("build-backend", "setuptools") or (
+        "backend-path" in system and "setuptools" in text
+    )
+    return os.name == "posix" and is_setuptools and not _OTHER_BUILD_SYSTEM.search(text)
+
+
+def _compilers(environ: Mapping[str, str]) -> set[str]:
+    names = set()
+    for folder in os.get_exec_path(environ):
+        with contextlib.suppress(OSError):
+            names |= set(filter(_COMPILER.fullmatch, os.listdir(folder)))
+    return names
+
+
+@contextlib.contextmanager
+def stand_ins(folder: Path, root: Path, environ: Mapping[str, str]) -> Iterator[None]:
+    """Fill `folder`, which is to be first on PATH, with a stand-in for each compiler there."""
+    objects, script = _folder(root), Path(__file__).with_name("cached_cc.py")
+    objects.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    try:
+        for name in _compilers(environ):
+            command = map(str, (sys.executable, "-I", "-S", script, objects, folder, name))
+            (folder / name).write_bytes(
+                os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+            )
+            (folder / name).chmod(0o755)
+        yield
+    finally:
+        shutil.rmtree(folder)
+        _drop_the_oldest(objects)
+
+
+def _drop_the_oldest(objects: Path) -> None:
+    total = 0
+    for path in sorted(objects.glob("*.o"), key=os.path.getmtime, reverse=True):
+        if (total := total + path.stat().st_size) > _MOST_BYTES:
+            path.unlink()
+
+
+def forget(root: Path) -> None:
+    if _folder(root).is_dir():
+        files.remove_tree(_folder(root))
