@@ -43,6 +43,7 @@ class Build(NamedTuple):
     libraries: list[str]  # those that it wrote into the tree
     in_tree: dict[str, str | None]  # what an editable build left in the tree for the tests to use
     installer_files: dict[str, str]  # what uv wrote into the .dist-info folder
+    environment: str = ""  # the folder, beside this one, with a copy of the one that built it
 
     @classmethod
     def read(cls, folder: Path) -> Build | None:

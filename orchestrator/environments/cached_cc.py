@@ -46,9 +46,9 @@ def _output_of(args: list[str]) -> str | None:
 
 
 def _without_passing_folders(text: bytes) -> bytes:
-    """uv's environment for this build and our own build folder have new names each time."""
+    """uv's environment for a build, our copy of it and our build folder get new names."""
     environment = os.environ.get("VIRTUAL_ENV", "")
-    if os.path.basename(environment).startswith(".tmp"):
+    if re.search(r"/(\.tmp\w+|builds/environment-\w+)$", environment):
         text = text.replace(os.fsencode(environment), b"<environment>")
     return re.sub(rb"\.orchestrator-build-[0-9a-f]+", b"<build>", text)
 

@@ -11,7 +11,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator import files
-from orchestrator.environments import builds, bytecode, layout, objects, packing, sources
+from orchestrator.environments import (
+    builds,
+    bytecode,
+    layout,
+    packing,
+    quick_build,
+    sources,
+    stand_ins,
+)
 from orchestrator.environments.attempts import Attempts
 from orchestrator.environments.builds import Build, Survey, builds_folder, builds_of
 from orchestrator.environments.inputs import Watch
@@ -87,14 +95,33 @@ class Compiler:
         attempt = (local, self._interpreter, self._spec.build_settings, self._spec.build_tools)
         if attempt in self._failed:
             raise CannotRun(*self._failed[attempt].messages)
-        with self.watching([local]):
-            try:
-                self._installer.install(
-                    ["--no-deps", f"--reinstall-package={name}", *local.arguments()]
-                )
-            except CannotRun as error:
-                self._failed[attempt] = error
+        try:
+            if anew or not self._build_quickly(local, name):
+                with self.watching([local]):
+                    arguments = ["--no-deps", f"--reinstall-package={name}", *local.arguments()]
+                    self._installer.install(arguments)
+        except CannotRun as error:
+            self._failed[attempt] = error
+            raise
+
+    def _build_quickly(self, local: Local, name: str) -> bool:
+        """False if there is no environment for it, or the build may have failed because of it."""
+        kept = quick_build.usable_environment(self._like_mine(local), self._spec, self._root)
+        if not kept:
+            return False
+        is_the_sources_fault = False
+        try:
+            with self.watching([local], kept):
+                try:
+                    quick_build.build_in(kept, local, name, self._installer)
+                finally:
+                    mark = self._installer.compiler_stand_ins / stand_ins.A_COMPILER_FAILED
+                    is_the_sources_fault = mark.exists()
+        except CannotRun:
+            if is_the_sources_fault:
                 raise
+            return False
+        return True
 
     def _like_mine(self, local: Local) -> list[Build]:
         mine = (local.editable, self._interpreter)
@@ -142,19 +169,13 @@ class Compiler:
         self._sweep(Local(build.tree, editable=build.editable), keep=build.in_tree)
         _copy_libraries(foreign, build.folder / "tree", build.tree)
         wheel = next(build.folder.glob("*.whl"))
-        installed = layout.distributions(self._folder).get(build.name)
-        if not (installed and packing.write_over(installed, self._folder, wheel)):
-            self._installer.install(["--no-deps", f"--reinstall-package={build.name}", wheel])
-            installed = layout.distributions(self._folder)[build.name]
-            bytecode.forget(installed, installed.paths)
-        for name, text in build.installer_files.items():
-            with files.writing(installed.info / name) as file:
-                file.write(text)
-        self._note(build, installed)
+        self._installer.install_wheel(build.name, wheel, build.installer_files)
+        self._note(build, layout.distributions(self._folder)[build.name])
 
     @contextlib.contextmanager
-    def watching(self, trees: Collection[Local]) -> Iterator[None]:
-        """Around a command that makes uv build these trees. It keeps their wheels."""
+    def watching(self, trees: Collection[Local], kept: Path | None = None) -> Iterator[None]:
+        """Around a command that builds these trees, isolated or in `kept`. Keeps their wheels."""
+        environment = kept or quick_build.new_environment(self._root)
         for local in trees:
             for other in self._others_in_use(local.path) if local.editable else ():
                 is_rival = other.interpreter == self._interpreter and other.libraries
@@ -164,7 +185,7 @@ class Compiler:
         survey, tools = Survey(self._root), self._installer.tools
         watches = {one: Watch(self._tree(one), one.editable, survey, tools) for one in trees}
         try:
-            with self._reusing_objects(trees):
+            with self._stand_ins(trees, environment):
                 yield
         except CannotRun:
             for build, name in swept:  # so that `--no-build` still has the last build
@@ -176,15 +197,29 @@ class Compiler:
             self._remember({after[local]: outputs[local] for local in trees})
         for installed in layout.distributions(self._folder).values():
             if (source := installed.local) in watches:
-                self._keep(installed, source, watches[source], after[source], outputs[source])
+                build = self._pack(
+                    installed, source, watches[source], after[source], outputs[source]
+                )
+                self._keep(
+                    build._replace(environment=environment.name),
+                    installed,
+                    after[source],
+                    outputs[source],
+                )
+        if trees:
+            quick_build.drop_unused(self._root)
 
-    def _reusing_objects(self, trees: Collection[Local]) -> contextlib.AbstractContextManager[None]:
-        if not trees or not all(objects.suits(local.path) for local in trees):
+    def _stand_ins(
+        self, trees: Collection[Local], environment: Path
+    ) -> contextlib.AbstractContextManager[None]:
+        environ = self._spec.uv.environ
+        if not trees or not all(stand_ins.suit(local.path, environ) for local in trees):
             return contextlib.nullcontext()
         if self._spec.recipe.refresh_all:
-            objects.forget(self._root)
-        folder = self._installer.compiler_stand_ins
-        return objects.stand_ins(folder, self._root, self._spec.uv.environ)
+            stand_ins.forget_objects(self._root)
+        [tree, *others] = (local.path for local in trees)
+        keep = None if others or environment.exists() else (tree, environment)
+        return stand_ins.placed(self._installer.compiler_stand_ins, self._root, environ, keep)
 
     def _tree(self, local: Local) -> Tree:
         return Tree(local.path, self._root, self._spec.recipe.build_ignore)
@@ -220,13 +255,13 @@ class Compiler:
         builds_folder(self._root).mkdir(exist_ok=True)
         files.write_json(builds_folder(self._root) / builds.OUTPUTS, known)
 
-    def _keep(
+    def _pack(
         self, installed: Distribution, local: Local, watch: Watch, after: Tree, outputs: set[str]
-    ) -> None:
+    ) -> Build:
         folder, spec = self._new_folder(local.path), self._spec
-        wheel = packing.pack(installed, self._folder, folder)
+        wheel = packing.pack(installed, self._folder, folder, layout.python_in(self._folder))
         needed = (n for n in outputs if not (after.is_incidental(n) or FOR_A_COMPILER.fullmatch(n)))
-        build = Build(
+        return Build(
             folder=folder,
             tree=local.path,
             name=installed.name,
@@ -239,15 +274,17 @@ class Compiler:
             in_tree={name: after.stamp(name) for name in needed if local.editable},
             installer_files=packing.installer_files(installed),
         )
-        _copy_libraries(build.in_tree, local.path, folder / "tree")
+
+    def _keep(self, build: Build, installed: Distribution, after: Tree, outputs: set[str]) -> None:
+        _copy_libraries(build.in_tree, build.tree, build.folder / "tree")
         build.write()
-        self._made.add(folder)
+        self._made.add(build.folder)
         bytecode.forget(installed, installed.paths)
-        for other in self._others_in_use(local.path):
+        for other in self._others_in_use(build.tree):
             lost = [n for n in outputs & other.in_tree.keys() if after.stamp(n) != other.in_tree[n]]
             if lost and not other.is_built_like(build):
-                _copy_libraries(lost, other.folder / "tree", local.path)
-                if local.editable:
+                _copy_libraries(lost, other.folder / "tree", build.tree)
+                if build.editable:
                     raise _clash(other)
         self._note(build, installed)
 
@@ -300,4 +337,4 @@ def drop_unused(root: Path, caches_kept: Collection[Path | None]) -> None:
             ):
                 _discard(folder)
         if not any(builds_folder(root).glob(f"*/{builds.DESCRIPTION}")):
-            objects.forget(root)
+            stand_ins.forget_objects(root)

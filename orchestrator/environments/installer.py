@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.environments import layout, sources
+from orchestrator import files
+from orchestrator.environments import bytecode, layout, packing, sources
 from orchestrator.environments.builds import builds_folder
 from orchestrator.environments.fingerprints import EnvironmentSpec
 from orchestrator.environments.recipe import Recipe, index_arguments
@@ -47,7 +48,9 @@ class Installer(NamedTuple):
     def compiler_stand_ins(self) -> Path:
         return self.folder / "orchestrator-compilers"
 
-    def install(self, args: Sequence[str | Path], stdin: str = "") -> None:
+    def install(
+        self, args: Sequence[str | Path], stdin: str = "", python: Path | None = None
+    ) -> None:
         recipe = self.spec.recipe
         env = build_variables(recipe, self.tools.root)
         if self.setuptools_settings.exists() and not os.environ.get("DIST_EXTRA_CONFIG"):
@@ -55,6 +58,17 @@ class Installer(NamedTuple):
         if self.compiler_stand_ins.exists():
             path = os.get_exec_path({**self.spec.uv.environ, **env})
             env["PATH"] = os.pathsep.join([str(self.compiler_stand_ins), *path])
-        command = ["pip", "install", f"--python={layout.python_in(self.folder)}"]
+        command = ["pip", "install", f"--python={python or layout.python_in(self.folder)}"]
         command += build_arguments(recipe)
         self.tools.uv([*command, *args], "install the cell's packages", stdin=stdin, env=env)
+
+    def install_wheel(self, name: str, wheel: Path, installer_files: Mapping[str, str]) -> None:
+        """A wheel of ours, so that it looks as if uv had built it from its source tree."""
+        installed = layout.distributions(self.folder).get(name)
+        if not (installed and packing.write_over(installed, self.folder, wheel)):
+            self.install(["--no-deps", f"--reinstall-package={name}", wheel])
+            installed = layout.distributions(self.folder)[name]
+            bytecode.forget(installed, installed.paths)
+        for file_name, text in installer_files.items():
+            with files.writing(installed.info / file_name) as file:
+                file.write(text)

@@ -32,17 +32,17 @@ def installer_files(installed: Distribution) -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in paths}
 
 
-def pack(installed: Distribution, environment: Path, folder: Path) -> Path:
+def pack(installed: Distribution, environment: Path, folder: Path, python: Path) -> Path:
+    """`python` is the one that the installed scripts name."""
     description = (installed.info / "WHEEL").read_text(encoding="utf-8")
     tags = re.findall(r"^Tag: *(\w+)-(\w+)-(\S+)", description, re.MULTILINE)
     tag = "-".join(".".join(dict.fromkeys(parts)) for parts in zip(*tags, strict=True))
     wheel = folder / f"{installed.info.stem}-{tag or 'py3-none-any'}.whl"
-    _write(wheel, installed.info.name, _members(installed, environment))
+    _write(wheel, installed.info.name, _members(installed, environment, python))
     return wheel
 
 
-def _members(installed: Distribution, environment: Path) -> Iterator[_Member]:
-    python = python_in(environment)
+def _members(installed: Distribution, environment: Path, python: Path) -> Iterator[_Member]:
     for name in installed.paths:
         path = installed.info.parent / name
         if path.parent == installed.info and _is_the_installers(path.name):
@@ -51,7 +51,7 @@ def _members(installed: Distribution, environment: Path) -> Iterator[_Member]:
         if name.startswith("../"):
             below = files.relative(path, environment)
             name = f"{installed.info.stem}.data/data/{below}"
-            if environment / below == python.with_name(path.name):
+            if environment / below == python_in(environment).with_name(path.name):
                 if path.name.removesuffix(".exe") in _launchers(installed):
                     continue  # each installation writes its own
                 name = f"{installed.info.stem}.data/scripts/{path.name}"
@@ -93,7 +93,8 @@ def write_over(installed: Distribution, environment: Path, wheel: Path) -> bool:
     site, record_name = installed.info.parent, f"{installed.info.name}/RECORD"
     with zipfile.ZipFile(wheel) as archive:
         try:
-            changed = _differences(_members(installed, environment), archive)
+            members = _members(installed, environment, python_in(environment))
+            changed = _differences(members, archive)
         except (OSError, KeyError):
             return False
         scripts = (f"{installed.info.stem}.data/", f"{installed.info.name}/entry_points.txt")

@@ -35,8 +35,12 @@ _INCIDENTAL_FILE = re.compile(
     r"|(coverage|junit|report).*\.(xml|json|html)|slurm-.*\.out|nohup\.out|uv\.lock"
     r"|\.(gitlab-ci|pre-commit-config|readthedocs)\.ya?ml|\.(editorconfig|flake8|python-version)"
 )
+COMPILED_SOURCE = re.compile(
+    r".*\.(c|cc|cpp|cxx|h|hh|hpp|hxx|inl|inc|ipp|tpp|cu|cuh|pyx|pxd|pxi|rs|f|f90|s)(\.in)?",
+    re.IGNORECASE,
+)
 FOR_A_COMPILER = re.compile(
-    r".*\.(c|cc|cpp|cxx|h|hh|hpp|hxx|inl|inc|ipp|tpp|cu|cuh|pyx|pxd|pxi|in|rs|f|f90|s|cmake|o|obj)"
+    rf"{COMPILED_SOURCE.pattern}|.*\.(in|cmake|o|obj)"
     r"|(.*/)?(CMakeLists\.txt|meson\.build|Makefile|Cargo\.toml)",
     re.IGNORECASE,
 )

@@ -204,3 +204,26 @@ def test_c_that_a_hatchling_hook_compiles(project):
     for number in (5, 6, 5):
         project.write("value.c", f"int value(void) {{ return {number}; }}")
         project.cli("exec", "m", "--", "demo").expect(number)
+
+
+def test_a_new_wheel_changes_only_its_own_files_and_none_in_uvs_cache(demo):
+    demo.matrix('package = "wheel"\ntests = "tests"\nconstraints = "unused<{n}"', axes="n = [1, 2]")
+    demo.write("src/demo/test_shipped.py", "NUMBER = 1")
+    code = """if True:
+        import base64, hashlib, importlib.metadata, os, demo.test_shipped as shipped
+        for file in importlib.metadata.files("demo"):
+            if file.parts[0] == "demo" and file.hash:
+                digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
+                assert digest.decode().rstrip("=") == file.hash.value, file
+        print(shipped.NUMBER, os.stat(__import__("demo").plain.__file__).st_ctime_ns, shipped.__file__)
+    """
+
+    def look():
+        done = demo.cli("exec", f"{CELL}-n2", "--", "python", "-c", code)
+        return done.expect(0).stdout.split()
+
+    _, written, path = look()
+    os.link(path, demo.root.with_name("as in the cache"))
+    demo.write("src/demo/test_shipped.py", "NUMBER = 2")
+    assert look() == ["2", written, path]
+    assert demo.root.with_name("as in the cache").read_text() == "NUMBER = 1"
