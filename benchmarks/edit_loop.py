@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 
-from benchmarks.bench import NOX, NOXFILE, Bench, fastest, show_ratio
+from benchmarks.bench import NOX, NOXFILE, ORCHESTRATOR, Bench, fastest, show_ratio
 from benchmarks.sdists import unpack
 from orchestrator.machine.host import available_cpus
 
@@ -16,6 +16,7 @@ PROJECTS = {
         "bottleneck/tests/list_input_test.py",
         "--pyargs bottleneck.tests.list_input_test",
     ),
+    "mapbox-earcut": ("2.1.0", "src/main.cpp", *["tests/test_earcut.py"] * 2),
     "markupsafe": ("3.0.4", "src/markupsafe/_speedups.c", *["tests/test_escape.py"] * 2),
     "ujson": (
         "6.1.0",
@@ -25,6 +26,10 @@ PROJECTS = {
     ),
 }
 VERSIONS = ["3.7", "3.8", "3.9", "3.10"]  # of idna, so that no two cells share an environment
+OURS = {
+    "orchestrator run": [ORCHESTRATOR, "run", "m", "--out", "out"],
+    "nox -s": [NOX, "-s", "m", "--", "--out", "out"],
+}
 TUNED = "tox-uv, one shared wheel"
 
 
@@ -71,7 +76,7 @@ def _measure_project(bench, name, tox):
     contestants = {
         **peers,
         TUNED: [*in_parallel, "-c", "tuned.ini"],
-        "nox -s": [NOX, "-s", "m", "--", "--out", "out"],
+        **OURS,
     }
     # Each has a tree of its own, or one would profit from another's build folder.
     trees = {
@@ -95,6 +100,8 @@ def _measure_project(bench, name, tox):
         seconds = bench.race(contestants, rounds=3, before=edit, warm_up=is_first)
         print(f"  {name} {version}, after an edit to {what}:")
         for peer in (*sorted(peers, key=lambda one: one != fastest(seconds, peers)), TUNED):
-            show_ratio("nox -s", seconds["nox -s"], peer, seconds[peer])
-    bench.root = trees["nox -s"]
-    assert [cell["verdict"] for cell in bench.record()["cells"]] == ["passed"] * 4
+            for own in OURS:
+                show_ratio(own, seconds[own], peer, seconds[peer])
+    for own in OURS:
+        bench.root = trees[own]
+        assert [cell["verdict"] for cell in bench.record()["cells"]] == ["passed"] * 4

@@ -19,12 +19,15 @@ import sys
 
 _TAKES_A_VALUE = r"-[oDUIB]|-(isystem|iquote|idirafter|include|isysroot|arch)"
 _SOURCE = r"[^-@].*\.(c|cc|cpp|cxx)"
+_ABOUT_OTHER_FILES = (
+    "file|coverage|dump|module|usage|callgraph|record|trace|info|pch|list|plugin[=-]"
+)
 # These read and write no file that the preprocessor does not name.
 _HARMLESS = (
-    r"-[cw]|-[DUIB].+|-isystem.+|-O\w*|-g(gdb|dwarf-)?\d?|-pthread|-pipe|-pedantic(-errors)?"
-    r"|--?std(lib)?=.+|--sysroot=.+|-m[\w.=+-]+|-W[\w=+-]*|-Wp,-[DU][\w=,-]+|-Wl,.+"
-    r"|-f(no-)?(visibility|lto|sanitize(-recover)?|cf-protection|fp-contract|\w+-prefix-map)=.+"
-    r"|-f(?!.*(profile|coverage|dump|module|stack-usage|callgraph|record|trace|info|pch))[\w+-]+"
+    r"-[cw]|-[DUIB].+|-isystem.+|-O\w*|-g(gdb|dwarf-)?\d?|-grecord-gcc-switches|-pthread|-pipe"
+    r"|-pedantic(-errors)?|-dynamic|--?std(lib)?=.+|--(sysroot|param)=.+|-m[\w.=+-]+"
+    r"|-W[\w=+-]*|-Wp,-[DU][\w=,-]+|-Wl,.+"
+    rf"|-f\w+-prefix-map=.+|-f(?!.*({_ABOUT_OTHER_FILES}))[\w+-]+(=[\w,-]+)?"
 )
 _LINE_MARKER = re.compile(rb'\n# \d+ "([^<"\n][^"\n]*)"')
 _READ_BY_THE_ASSEMBLER = re.compile(rb"\.(incbin|include)\b")

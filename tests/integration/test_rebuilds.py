@@ -3,12 +3,13 @@
 import itertools
 import os
 import random
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from harness import linux_only
+from harness import FREE_THREADED, PYTHON, linux_only
 from packages import pyproject
 
 from orchestrator.environments import stand_ins
@@ -102,6 +103,7 @@ def test_headers_in_a_new_build_environment_count_by_their_contents(project, gcc
     [
         (["--coverage"], ""),
         (["-ftest-coverage"], ""),
+        (["-fprofile-use=flags"], ""),
         (["-MD"], ""),
         (["-gsplit-dwarf"], ""),
         (["@flags"], ""),
@@ -113,6 +115,16 @@ def test_a_call_that_touches_other_files_is_always_made(project, gcc, compiled, 
     project.write("flags", "-O1")
     assert gcc(*flags) and gcc(*flags)
     assert compiled() == ["a.c", "a.c"]
+
+
+@pytest.mark.parametrize("python", [PYTHON, FREE_THREADED])
+def test_a_pythons_own_flags_are_known(project, gcc, compiled, python):
+    project.matrix(python=python)
+    code = "import sysconfig as s; print(*map(s.get_config_var, ('CC', 'CFLAGS', 'CCSHARED')))"
+    _, *flags = shlex.split(project.cli("exec", "m", "--", "python", "-c", code).expect(0).stdout)
+    project.write("a.c", "int value;")
+    assert gcc(*flags) and gcc(*flags)
+    assert compiled() == ["a.c"]
 
 
 def test_a_source_that_is_edited_while_it_is_compiled_leaves_no_object(project, gcc):
