@@ -11,15 +11,21 @@ PACKAGES = ["allure-pytest", "inline-snapshot", "pyfakefs", "snapshottest>=1.0.0
 PACKAGES += [
     f"pytest-{name}"
     for name in [
+        "bdd",
         "benchmark",
         "csv",
         "dependency",
+        "depends",
         "harvest",
         "html",
         "json-report",
         "order",
+        "ordering",
+        "picked",
+        "random-order",
         "reportlog",
         "reverse",
+        "shard",
         "split",
         "xdist",
     ]
@@ -111,11 +117,14 @@ def test_each_cell_has_its_own_reports_with_all_of_its_results(project):
         ("order", ("order(2)", "order(1)"), []),
         ("reverse", ("filterwarnings", "filterwarnings"), ["--reverse"]),
         ("dependency", ("dependency(name='a')", "dependency(depends=['a'], scope='session')"), []),
+        ("ordering", ("run(order=2)", "run(order=1)"), []),
+        ("depends", ("depends(on=['b'])", "depends(name='b')"), []),
     ],
-    ids=["order", "reverse", "dependency"],
+    ids=["order", "reverse", "dependency", "ordering", "depends"],
 )
 def test_related_tests_run_in_one_worker_in_the_plugins_order(project, plugin, marks, args):
-    use(project, ["xdist", {"order": "pytest_order"}.get(plugin, plugin)])
+    modules = {"order": "pytest_order", "ordering": "pytest_ordering", "depends": "pytest_depends.main"}
+    use(project, ["xdist", modules.get(plugin, plugin)])
     for name, mark in zip("ab", marks, strict=True):
         project.write(f"test_{name}.py", f"import pytest\n@pytest.mark.{mark}\n{PASSING}")
     order = ["test_a.py", "test_b.py"][:: 1 if plugin == "dependency" else -1]
@@ -137,6 +146,45 @@ def test_pytest_split_cuts_the_whole_suite_and_stores_every_duration(project):
     for part in ([], ["--group=other"]):
         project.run("-j2", *part, "--", "--store-durations", "--clean-durations").expect(0)
         assert len(json.loads((project.root / ".test_durations").read_text())) == 4
+
+
+def two_modules(project):
+    for name in "ab":
+        project.write(f"test_{name}.py", "".join(f"def test_{name}{n}(): pass\n" for n in range(4)))
+    as_if_slow(project, ["test_a.py", "test_b.py"])
+
+
+@pytest.mark.parametrize(
+    ("plugin", "args", "narrows"),
+    [
+        ("pytest_shard.pytest_shard", "--num-shards=2 --shard-id=1", True),
+        ("picked", "--picked", True),
+        ("random_order", "--random-order", False),
+    ],
+    ids=["shard", "picked", "random-order"],
+)
+def test_a_plugin_chooses_the_same_tests_as_under_plain_pytest(project, plugin, args, narrows):
+    use(project, ["xdist", plugin])
+    two_modules(project)
+    project.commit()
+    project.write("test_b.py", "def test_edited(): pass\ndef test_too(): pass")
+    plain = project.cli("exec", CELL, "--", "pytest", "-rp", *args.split()).expect(0).stdout
+    passed = {line.split("::")[1] for line in plain.splitlines() if line.startswith("PASSED")}
+    result = project.run("-j2", "--", *args.split()).expect(0)
+    assert result.outcomes == dict.fromkeys(passed, "passed")
+    assert result.cell.get("narrowed", False) == narrows == (len(passed) < 6)
+
+
+def test_a_cucumber_report_has_every_workers_scenarios(project):
+    use(project, ["pytest-bdd"])
+    project.write("conftest.py", "from pytest_bdd import given\n@given('a step')\ndef _(): pass")
+    for name in "ab":
+        project.write(f"{name}.feature", f"Feature: {name}\n  Scenario: one\n    Given a step\n")
+        project.write(f"test_{name}.py", f"import pytest_bdd\npytest_bdd.scenarios('{name}.feature')")
+    as_if_slow(project, ["test_a.py", "test_b.py"])
+    project.run("-j2", "--", "--cucumberjson=c.json").expect(0)
+    features = json.loads((project.root / "c.json").read_text())
+    assert sorted(feature["name"] for feature in features) == ["a", "b"]
 
 
 def test_benchmarks_are_measured_and_saved_together(project):

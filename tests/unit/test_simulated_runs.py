@@ -84,6 +84,11 @@ def test_untimed_gpu_groups_start_with_a_worker_for_each_file_and_at_least_three
     assert [at_once.count(name) for name in ("ipc", "slow", "parallel")] == [7, 3, 3]
 
 
+def test_a_small_gpu_suite_in_one_group_has_one_worker():
+    suite = Suite(modules(2, 3, seconds=0.01), {"gpus": 1, "workers": "auto"})
+    assert groups_started(Simulation([suite], Machine(16, gpu_seats=16))) == ["parallel"]
+
+
 def test_the_first_gpu_group_to_prove_slow_leaves_room_for_the_others():
     suite, machine = recorded_gpu_run(one_queue=True)
     assert groups_started(Simulation([suite], machine)).count("slow") <= 4

@@ -45,9 +45,10 @@ def importer(module: str, able: Sequence[str], history: History) -> str:
 
 
 def likely_has_tests(cell: Cell, group: Group, paths_on_disk: Collection[str]) -> bool:
-    # Hosts with GPUs have CPUs to spare, and a worker that gets no test makes no context.
     if group.gpus and group.is_catch_all:
-        return True
+        # It must not start later than those set apart. A worker with no test makes no context.
+        others = (one for one in cell.groups if one.gpus and not one.is_catch_all)
+        return any(likely_has_tests(cell, one, paths_on_disk) for one in others)
     return any(
         entry in paths_on_disk
         and any(selectors.reaches(tests, entry) for tests in cell.tests or ["."])
