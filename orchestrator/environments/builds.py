@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import NamedTuple
 from orchestrator import files
 from orchestrator.environments import sources, variables
 from orchestrator.environments.fingerprints import EnvironmentSpec
-from orchestrator.environments.trees import Tree, folders_of
+from orchestrator.environments.trees import COMPILED_SOURCE, Tree, folders_of
 
 DESCRIPTION = "build.json"
 OUTPUTS = "outputs.json"
+CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems: within it, a second write may not show
 
 
 class Inputs(NamedTuple):
@@ -80,6 +82,19 @@ def builds_of(tree: Path, root: Path) -> list[Build]:
 
 def _last_used(build: Build) -> int:
     return (sources.written_at(build.folder / DESCRIPTION) or (0, 0))[1]
+
+
+def touch_restored_sources(tree: Tree, root: Path) -> None:
+    """Ninja, make and Cython go by dates, and pass over a file that came back with its old one."""
+    wheels = (wheel for build in builds_of(tree.path, root) for wheel in build.folder.glob("*.whl"))
+    first_build = min((wheel.stat().st_mtime_ns for wheel in wheels), default=None)
+    if first_build is None:
+        return
+    for name in filter(COMPILED_SOURCE.fullmatch, tree.names):
+        _, dated, arrived = sources.written_at(tree.path / name) or (0, 0, 0)
+        if arrived > max(first_build, dated + CLOCK_TICK_NS):
+            with contextlib.suppress(OSError):
+                os.utime(tree.path / name)
 
 
 class Survey:

@@ -14,6 +14,7 @@ from orchestrator import files
 from orchestrator.environments import (
     builds,
     bytecode,
+    isolation,
     layout,
     packing,
     quick_build,
@@ -109,16 +110,11 @@ class Compiler:
         kept = quick_build.usable_environment(self._like_mine(local), self._spec, self._root)
         if not kept:
             return False
-        is_the_sources_fault = False
         try:
             with self.watching([local], kept):
-                try:
-                    quick_build.build_in(kept, local, name, self._installer)
-                finally:
-                    mark = self._installer.compiler_stand_ins / stand_ins.A_COMPILER_FAILED
-                    is_the_sources_fault = mark.exists()
+                quick_build.build_in(kept, local, name, self._installer)
         except CannotRun:
-            if is_the_sources_fault:
+            if quick_build.is_sound(kept):
                 raise
             return False
         return True
@@ -175,17 +171,20 @@ class Compiler:
     @contextlib.contextmanager
     def watching(self, trees: Collection[Local], kept: Path | None = None) -> Iterator[None]:
         """Around a command that builds these trees, isolated or in `kept`. Keeps their wheels."""
-        environment = kept or quick_build.new_environment(self._root)
         for local in trees:
             for other in self._others_in_use(local.path) if local.editable else ():
                 is_rival = other.interpreter == self._interpreter and other.libraries
                 if is_rival and not builds.has_settings(other, self._spec):
                     raise _clash(other)
         swept = [one for local in trees for one in self._sweep(local)]
+        for local in trees:
+            builds.touch_restored_sources(self._tree(local), self._root)
         survey, tools = Survey(self._root), self._installer.tools
         watches = {one: Watch(self._tree(one), one.editable, survey, tools) for one in trees}
+        environments = {one: kept or quick_build.new_environment(self._root) for one in trees}
+        to_copy = {one.path: environments[one] for one in trees if watches[one].runs_code}
         try:
-            with self._stand_ins(trees, environment):
+            with self._stand_ins(trees), isolation.copying({} if kept else to_copy):
                 yield
         except CannotRun:
             for build, name in swept:  # so that `--no-build` still has the last build
@@ -197,29 +196,20 @@ class Compiler:
             self._remember({after[local]: outputs[local] for local in trees})
         for installed in layout.distributions(self._folder).values():
             if (source := installed.local) in watches:
-                build = self._pack(
-                    installed, source, watches[source], after[source], outputs[source]
-                )
-                self._keep(
-                    build._replace(environment=environment.name),
-                    installed,
-                    after[source],
-                    outputs[source],
-                )
+                tree, written = after[source], outputs[source]
+                build = self._pack(installed, source, watches[source], tree, written)
+                build = build._replace(environment=environments[source].name)
+                self._keep(build, installed, tree, written)
         if trees:
             quick_build.drop_unused(self._root)
 
-    def _stand_ins(
-        self, trees: Collection[Local], environment: Path
-    ) -> contextlib.AbstractContextManager[None]:
+    def _stand_ins(self, trees: Collection[Local]) -> contextlib.AbstractContextManager[None]:
         environ = self._spec.uv.environ
         if not trees or not all(stand_ins.suit(local.path, environ) for local in trees):
             return contextlib.nullcontext()
         if self._spec.recipe.refresh_all:
             stand_ins.forget_objects(self._root)
-        [tree, *others] = (local.path for local in trees)
-        keep = None if others or environment.exists() else (tree, environment)
-        return stand_ins.placed(self._installer.compiler_stand_ins, self._root, environ, keep)
+        return stand_ins.placed(self._installer.compiler_stand_ins, self._root, environ)
 
     def _tree(self, local: Local) -> Tree:
         return Tree(local.path, self._root, self._spec.recipe.build_ignore)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from orchestrator.environments import sources, variables
-from orchestrator.environments.builds import Inputs, Survey
+from orchestrator.environments.builds import CLOCK_TICK_NS, Inputs, Survey
 from orchestrator.environments.tools import Tools
 from orchestrator.environments.trees import LIBRARY, OUTPUT_AT_THE_TOP, Tree, folders_of
 from orchestrator.errors import CannotRun
@@ -27,7 +27,6 @@ _SAYS_GENERATED = re.compile(
     rb"generated (by|from|automatically)|(auto-?|automatically )generated|do not edit", re.I
 )
 _EDITED_MEANWHILE = "edited during the build"
-_CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems: within it, a second write may not show
 
 
 def _backend_settings(tree: Path) -> str:
@@ -55,8 +54,8 @@ class Watch:
 
     def __init__(self, tree: Tree, editable: bool, survey: Survey, tools: Tools) -> None:
         self._before, self._editable, self._tools = tree, editable, tools
-        self._runs_code = not (editable and _only_reads_metadata(tree.path))
-        if self._runs_code:
+        self.runs_code = not (editable and _only_reads_metadata(tree.path))
+        if self.runs_code:
             self._tracked = self._git("--cached")
             # A folder such as build/ is passed over, but what is committed there is no output.
             kept = {name for name in self._tracked if name.startswith(OUTPUT_AT_THE_TOP)}
@@ -65,7 +64,7 @@ class Watch:
             needs = sources.dependency_files(tree.path)
             names = {*_METADATA, *(path.relative_to(tree.path).as_posix() for path in needs)}
             names |= tree.forced
-        self._settled_before = time.time_ns() - _CLOCK_TICK_NS
+        self._settled_before = time.time_ns() - CLOCK_TICK_NS
         self._written_at = {name: sources.written_at(tree.path / name) for name in names}
         self._stamps = {name: tree.stamp(name) for name in names}
         self._earlier_outputs = {name for name in names if survey.is_output(tree, name)}
@@ -77,7 +76,7 @@ class Watch:
         return set()
 
     def _written(self, after: Tree) -> set[str]:
-        names = after.names if self._runs_code else ()
+        names = after.names if self.runs_code else ()
         return {n for n in names if sources.written_at(after.path / n) != self._written_at.get(n)}
 
     def outputs(self, after: Tree) -> set[str]:
@@ -95,7 +94,7 @@ class Watch:
         return made | {name for name in written - made if _looks_generated(after.path / name)}
 
     def inputs(self, after: Tree, outputs: set[str], wheel: Path, env: Mapping[str, str]) -> Inputs:
-        if not self._runs_code:
+        if not self.runs_code:
             return Inputs(self._stamps, False, [], [], {}, [], {}, {})
         tree, stamps = self._before, dict(self._stamps)
         for name in self._written(after):

@@ -1,4 +1,8 @@
-"""Build a tree in the environment that an earlier build of it left, where that is just as good."""
+"""Build a tree in the environment that an earlier build of it left, where that is just as good.
+
+That saves making and byte-compiling one. CMake and Cargo also compile far less, since the paths of
+headers and of Python stay the same.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from orchestrator.environments.recipe import Local
 from orchestrator.environments.trees import COMPILED_SOURCE
 
 _PREFIX = "environment-"
+_HAS_BUILT = "orchestrator-has-built"
 
 
 def new_environment(root: Path) -> Path:
@@ -49,8 +54,20 @@ def build_in(environment: Path, local: Local, name: str, installer: Installer) -
         [built] = layout.distributions(prefix).values()
         wheel = packing.pack(built, prefix, prefix, python)
         installer.install_wheel(built.name, wheel, packing.installer_files(built))
+        (environment / _HAS_BUILT).touch()
     finally:
         shutil.rmtree(prefix, ignore_errors=True)
+
+
+def is_sound(environment: Path) -> bool:
+    """Whether a build that fails in it would fail in a new one too."""
+    if not (environment / _HAS_BUILT).exists():
+        return False
+    packages = layout.distributions(environment).values()
+    try:
+        return all((one.info.parent / name).exists() for one in packages for name in one.paths)
+    except OSError:
+        return False
 
 
 def drop_unused(root: Path) -> None:

@@ -1,8 +1,4 @@
-"""Stand-ins for the C compilers, which carry work over from one setuptools build to the next.
-
-Each build starts from an empty folder, so they keep its object files. They also keep a copy of its
-isolated environment, which uv would make and Python byte-compile anew each time.
-"""
+"""Stand-ins for the C compilers, which keep object files from one setuptools build to the next."""
 
 from __future__ import annotations
 
@@ -18,7 +14,6 @@ from orchestrator import files
 from orchestrator.environments.builds import builds_folder
 from orchestrator.matrix.files import read_pyproject
 
-A_COMPILER_FAILED = "failed"  # a file that appears beside the stand-ins
 _COMPILER = re.compile(r"([\w.]+-)*(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?")
 _OTHER_BUILD_SYSTEM = re.compile(r"cmake|meson|skbuild|scikit.build", re.IGNORECASE)
 _MOST_BYTES = 2 << 30
@@ -51,41 +46,22 @@ def _compilers(environ: Mapping[str, str]) -> set[str]:
     return names
 
 
-def _python(script: str, *args: str | Path) -> str:
-    words = (sys.executable, "-I", "-S", Path(__file__).with_name(script), *args)
-    return files.shell_words(map(str, words))
-
-
-def _script(folder: Path, root: Path, name: str, keep: tuple[Path, Path] | None) -> str:
-    lines = ["#!/bin/sh"]
-    if keep:  # once, and not for an sdist that the same command of uv builds
-        tree, once = (files.shell_words([str(one)]) for one in (keep[0], folder / "copied"))
-        copy = _python("copy_environment.py", keep[1])
-        lines.append(f"[ . -ef {tree} ] && mkdir {once} 2>/dev/null && {copy}")
-    failed = files.shell_words([str(folder / A_COMPILER_FAILED)])
-    lines.append(f'{_python("cached_cc.py", _objects(root), folder, name)} "$@" && exit')
-    return "\n".join([*lines, f"code=$?; : > {failed}; exit $code\n"])
-
-
 @contextlib.contextmanager
-def placed(
-    folder: Path, root: Path, environ: Mapping[str, str], keep: tuple[Path, Path] | None = None
-) -> Iterator[None]:
-    """Fill `folder`, which is to be first on PATH, with a stand-in for each compiler there.
-
-    `keep` is a source tree, and where the environment that builds it is to be copied.
-    """
-    _objects(root).mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)  # of a run that was killed
-    folder.mkdir()
+def placed(folder: Path, root: Path, environ: Mapping[str, str]) -> Iterator[None]:
+    """Fill `folder`, which is to be first on PATH, with a stand-in for each compiler there."""
+    objects, script = _objects(root), Path(__file__).with_name("cached_cc.py")
+    objects.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     try:
         for name in _compilers(environ):
-            (folder / name).write_bytes(os.fsencode(_script(folder, root, name, keep)))
+            words = map(str, (sys.executable, "-I", "-S", script, objects, folder, name))
+            text = f'#!/bin/sh\nexec {files.shell_words(words)} "$@"\n'
+            (folder / name).write_bytes(os.fsencode(text))
             (folder / name).chmod(0o755)
         yield
     finally:
         shutil.rmtree(folder)
-        _drop_the_oldest(_objects(root))
+        _drop_the_oldest(objects)
 
 
 def _drop_the_oldest(objects: Path) -> None:

@@ -178,7 +178,7 @@ def test_a_local_dependency_is_watched_however_it_is_named(project, tmp_path, ho
     assert "changed (native/part.hxx" in project.run(env={"VALUE": "5"}).expect(0).stderr
 
 
-def test_c_that_a_hatchling_hook_compiles(project):
+def test_c_that_a_hatchling_hook_compiles_if_it_is_newer(project):
     project.write(
         "pyproject.toml",
         """
@@ -191,18 +191,22 @@ def test_c_that_a_hatchling_hook_compiles(project):
         "hatch_build.py",
         """
         import subprocess
+        MAKE = "[ build/value.o -nt value.c ] || cc -c -fPIC value.c -o build/value.o"
         from hatchling.builders.hooks.plugin.interface import BuildHookInterface
         class Hook(BuildHookInterface):
             def initialize(self, version, data):
-                subprocess.check_call("cc -shared -fPIC value.c -o demo/native.so".split())
+                subprocess.check_call(f"mkdir -p build; {MAKE}", shell=True)
+                subprocess.check_call("cc -shared build/value.o -o demo/native.so".split())
     """,
     )
     project.write(
         "demo/__init__.py", "import ctypes\nvalue = ctypes.CDLL(__path__[0] + '/native.so').value"
     )
     project.matrix()
-    for number in (5, 6, 5):
-        project.write("value.c", f"int value(void) {{ return {number}; }}")
+    for number in (5, 6, 5, 7):
+        source = project.write("value.c", f"int value(void) {{ return {number}; }}")
+        if number == 7:  # as from a backup
+            os.utime(source, (1e9, 1e9))
         project.cli("exec", "m", "--", "demo").expect(number)
 
 

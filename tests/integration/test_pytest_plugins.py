@@ -123,7 +123,11 @@ def test_each_cell_has_its_own_reports_with_all_of_its_results(project):
     ids=["order", "reverse", "dependency", "ordering", "depends"],
 )
 def test_related_tests_run_in_one_worker_in_the_plugins_order(project, plugin, marks, args):
-    modules = {"order": "pytest_order", "ordering": "pytest_ordering", "depends": "pytest_depends.main"}
+    modules = {
+        "order": "pytest_order",
+        "ordering": "pytest_ordering",
+        "depends": "pytest_depends.main",
+    }
     use(project, ["xdist", modules.get(plugin, plugin)])
     for name, mark in zip("ab", marks, strict=True):
         project.write(f"test_{name}.py", f"import pytest\n@pytest.mark.{mark}\n{PASSING}")
@@ -180,7 +184,9 @@ def test_a_cucumber_report_has_every_workers_scenarios(project):
     project.write("conftest.py", "from pytest_bdd import given\n@given('a step')\ndef _(): pass")
     for name in "ab":
         project.write(f"{name}.feature", f"Feature: {name}\n  Scenario: one\n    Given a step\n")
-        project.write(f"test_{name}.py", f"import pytest_bdd\npytest_bdd.scenarios('{name}.feature')")
+        project.write(
+            f"test_{name}.py", f"import pytest_bdd\npytest_bdd.scenarios('{name}.feature')"
+        )
     as_if_slow(project, ["test_a.py", "test_b.py"])
     project.run("-j2", "--", "--cucumberjson=c.json").expect(0)
     features = json.loads((project.root / "c.json").read_text())

@@ -168,7 +168,7 @@ def test_setuptools_compiles_what_an_edit_reaches_and_no_more(project, compiled,
     if package == "wheel":
         project.write("b.c", "int b = a typo;")
         made, result = run(12, code=3)
-        assert made == ["b.c"], "the second cell must not try again"
+        assert made == ["b.c"], "neither a new environment nor the second cell must try again"
         assert all("typo" in cell["problems"][0]["details"] for cell in result.record["cells"])
         project.write("b.c", "int b = 20;")
         assert run(22, "--refresh")[0] == ["a.c", "b.c"]
