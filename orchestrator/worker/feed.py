@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import pytest
 
-from . import pytest_internals, xdist
+from . import bdd, pytest_internals, xdist
 from .link import Link
 from .masking import masked
 from .protocol import WorkerConfig
@@ -103,7 +103,7 @@ class Feed:
         self._add("start", nodeid, location)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._add("report", self._serialized(report))
+        self._add("report", self._serialized(report), bdd.scenario_of(report))
 
     def pytest_runtest_logfinish(self, nodeid: str, location: object) -> None:
         self._add("finish", nodeid, location)

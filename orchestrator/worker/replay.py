@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from . import feed, xdist
+from . import bdd, feed, xdist
 from .protocol import unreachable
 
 
@@ -40,7 +40,10 @@ class Replay:
                 self._running = values[0], values[1]
                 self._hook.pytest_runtest_logstart(nodeid=values[0], location=values[1])
             case "report":
-                self._log(self._report(values[0]))
+                report = self._report(values[0])
+                if values[1]:
+                    bdd.restore_scenario(report, values[1])
+                self._log(report)
             case "finish":
                 self._running = None
                 self._hook.pytest_runtest_logfinish(nodeid=values[0], location=values[1])

@@ -126,7 +126,6 @@ def test_related_tests_run_in_one_worker_in_the_plugins_order(project, plugin, m
     modules = {
         "order": "pytest_order",
         "ordering": "pytest_ordering",
-        "depends": "pytest_depends.main",
     }
     use(project, ["xdist", modules.get(plugin, plugin)])
     for name, mark in zip("ab", marks, strict=True):
