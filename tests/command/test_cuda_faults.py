@@ -82,6 +82,11 @@ def test_only_leaked_pools_are_leaks(scenario):
     assert len(result.cell["workers"]) == 1
 
 
+def test_the_default_pool_is_no_leak_though_its_context_is_gone(scenario):
+    result = shown(scenario("released_context", 'threads = 1\nleaks = "fail"').run()).expect(0)
+    assert len(with_outcome(result, "passed")) == 2
+
+
 def test_a_worker_is_replaced_before_its_address_space_runs_out(scenario):
     result = shown(scenario("slow_leak").run()).expect(0)
     assert len(with_outcome(result, "passed")) == 8

@@ -132,10 +132,10 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     if (!active && atoi(setting("FAKE_COMPUTE_MODE", "0")) == 3 &&
         flock(open(getenv("FAKE_STATE"), O_RDONLY), LOCK_EX | LOCK_NB))
         return UNAVAILABLE;
-    *context = &active, active = 1;
+    *context = &active, active++;
     return OK;
 }
-int cuDevicePrimaryCtxRelease(int device) { return OK; }
+int cuDevicePrimaryCtxRelease(int device) { active--; return OK; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is) { *is = active && !device; return OK; }
 int cuCtxGetCurrent(void **context) { INITIALISED; *context = current; return OK; }
 int cuCtxSetCurrent(void *context) { current = context; return OK; }

@@ -92,10 +92,13 @@ class Driver:
     def total_memory(self, device: int) -> int:
         return self._get(c_size_t, "cuDeviceTotalMem_v2", device)
 
+    def devices(self) -> list[int]:
+        return list(range(self._get(c_int, "cuDeviceGetCount")))
+
     def active_devices(self) -> list[int]:
         """Devices whose primary context exists already."""
         active, flags, devices = c_int(), c_uint(), []
-        for device in range(self._get(c_int, "cuDeviceGetCount")):
+        for device in self.devices():
             self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(active))
             if active.value:
                 devices.append(device)

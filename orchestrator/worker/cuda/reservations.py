@@ -62,7 +62,9 @@ class OneTimeReservations:
                 self._seen.update(("context", device) for device in new)
                 address_space = _CONTEXT_ADDRESS_SPACE * max(1, len(new))
                 descriptors = _CONTEXT_DESCRIPTORS * max(1, len(new))
-            for window in _windows(cuda, sorted(in_use)) if rise >= GIB else ():
+            # A pool's window outlives a context that the test made and released.
+            devices = sorted(in_use) or cuda.devices()
+            for window in _windows(cuda, devices) if rise >= GIB else ():
                 fits = window.key not in self._seen and rise - address_space > window.size * 0.75
                 if fits and _needs_no_more_address_space(cuda, window.reserve):
                     self._seen.add(window.key)

@@ -3,6 +3,9 @@ import pytest
 from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions, LegacyPinnedMemoryResource
 from gpu_helpers import MIB, download
 
+# It holds the context, which cuda.core would otherwise make anew for each test's copies.
+pytestmark = pytest.mark.usefixtures("kernels")
+
 
 @pytest.mark.parametrize("size", [1, 4096, 3 * MIB])
 def test_fill_reaches_every_byte(device, size, thread_index):
