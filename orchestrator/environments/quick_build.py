@@ -1,7 +1,7 @@
 """Build a tree in the environment that an earlier build of it left, where that is just as good.
 
-That saves making and byte-compiling one. CMake and Cargo also compile far less, since the paths of
-headers and of Python stay the same.
+That saves making and byte-compiling one. CMake also compiles far less, since the paths of the
+requirements' headers stay the same.
 """
 
 from __future__ import annotations
