@@ -17,6 +17,8 @@ import shutil
 import subprocess
 import sys
 
+assert sys.platform != "win32"
+
 _TAKES_A_VALUE = r"-[oDUIB]|-(isystem|iquote|idirafter|include|isysroot|arch)"
 _SOURCE = r"[^-@].*\.(c|cc|cpp|cxx)"
 _ABOUT_OTHER_FILES = (

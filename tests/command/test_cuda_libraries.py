@@ -270,6 +270,8 @@ BESIDE_A_BUSY_DRIVER = """
         MOST = through_ctypes.total_memory() * 8 // 10
         library.allocate(64)
 
+    def test_keeps_a_little(library): KEPT.append(library.allocate(1 << 30))
+
     @pytest.mark.parametrize("turn", range(20))
     def test_quick(library, turn): assert cuda.fakeMemoryQueries() < 10
 
@@ -300,6 +302,7 @@ def test_a_busy_driver_is_seldom_asked_for_free_memory_and_none_goes_unnoticed(
     result = project.run(env={"LIBRARY": "ctypes", "LIBRARY_SITE": "", "FAKE_BUSY": "1"}).expect(1)
     assert list(red(result)) == ["test_runs_out"]
     state = result.tests["test_runs_out"]["diagnosis"]["state"]
-    [(culprit, size)] = state["kept_device_memory"]
+    (culprit, size), little = state["kept_device_memory"]
+    assert little == ["tests/test_busy.py::test_keeps_a_little", 1 << 30]
     assert re.fullmatch(named, culprit)
     assert size == pytest.approx(state["total"] * 0.8)
