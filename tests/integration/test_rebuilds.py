@@ -61,7 +61,7 @@ def test_after_any_edit_the_object_is_the_compilers_own(project, gcc, compiled, 
     source = """
         #include <part.h>
         #if __has_include("extra.h")
-        #include "extra.h"
+        int has_extra;
         #endif
         int value(void) {{ /*{}*/ return PART + FLAG + {}; }}
     """
