@@ -11,7 +11,7 @@ import tomlkit
 from orchestrator.environments.tools import uv_path
 
 
-def unpack(requirement, folder):
+def download(requirement):
     """uv finds the sdist in the caller's index, and runs none of its code."""
     resolve = [uv_path(), "pip", "compile", "-q", "--no-deps", "--format=pylock.toml", "-"]
     lock = subprocess.run(resolve, input=requirement, text=True, capture_output=True, check=True)
@@ -19,7 +19,11 @@ def unpack(requirement, folder):
     with urllib.request.urlopen(sdist["url"], timeout=120) as response:
         data = response.read()
     assert hashlib.sha256(data).hexdigest() == sdist["hashes"]["sha256"]
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+    return data
+
+
+def unpack(requirement, folder):
+    with tarfile.open(fileobj=io.BytesIO(download(requirement))) as archive:
         archive.extractall(folder, filter="data")
     [root] = folder.iterdir()
     return root

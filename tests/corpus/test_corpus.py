@@ -3,14 +3,11 @@
 `nox -s corpus` runs this. Downloads and environments are kept in .nox/corpus-cache.
 """
 
-import hashlib
 import json
 import os
 import re
 import shutil
-import subprocess
 import tarfile
-import urllib.request
 from collections import Counter
 from pathlib import Path
 
@@ -19,7 +16,7 @@ import tomlkit
 import xmlschema
 from harness import CELL, REPOSITORY, Project
 
-from orchestrator.environments.tools import uv_path
+from benchmarks import sdists
 
 HERE = Path(__file__).parent
 CACHE = REPOSITORY / ".nox/corpus-cache"
@@ -32,15 +29,9 @@ def plugins_of(suite):
 
 
 def download(requirement):
-    """uv finds the sdist in the user's own index. `pip download` would also run its build."""
     archive = CACHE / f"{requirement}.tar.gz"
     if not archive.exists():
-        command = [uv_path(), "pip", "compile", "-q", "--no-deps", "--format", "pylock.toml", "-"]
-        lock = subprocess.check_output(command, input=requirement, text=True)
-        sdist = tomlkit.parse(lock)["packages"][0]["sdist"]
-        with urllib.request.urlopen(sdist["url"], timeout=120) as response:
-            content = response.read()
-        assert hashlib.sha256(content).hexdigest() == sdist["hashes"]["sha256"]
+        content = sdists.download(requirement)
         CACHE.mkdir(parents=True, exist_ok=True)
         archive.write_bytes(content)
     return archive
