@@ -74,7 +74,7 @@ class EarlyStart:
         changed = {**os.environ, "PYTHONHASHSEED": self._hash_seed, **changes}
         env = {variable: value for variable, value in changed.items() if value is not None}
         self._cell, self._guess = cell, (name, command, cwd, env, _version(manifest))
-        env = spawning.marked(env, f"{self.mark}/{name}/")
+        env = spawning.marked(env, spawning.mark_of(self.mark, name))
         self._process = spawning.spawn_worker(command, cwd, env, subprocess.STDOUT)
 
     def hash_seed_of(self, cell: str) -> str | None:

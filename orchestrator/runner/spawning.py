@@ -21,6 +21,11 @@ def new_mark() -> str:
     return os.urandom(8).hex()
 
 
+def mark_of(run_mark: str, name: str) -> str:
+    """That of one worker or command of a run, or of all its builds."""
+    return f"{run_mark}/{name}/"
+
+
 def marked(environ: Mapping[str, str], mark: str) -> dict[str, str]:
     """Marks add up, so that a run inside a test belongs to both runs."""
     return {**environ, LINEAGE: f"{environ.get(LINEAGE, '')} {mark}".strip()}

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.logs import Logs
-from orchestrator.runner.spawning import marked, spawn_worker
+from orchestrator.runner.spawning import mark_of, marked, spawn_worker
 from orchestrator.runner.system import Launch, descendants
 from orchestrator.runner.system.janitor import Janitor
 from orchestrator.worker.protocol import STACKS_SIGNAL
@@ -45,7 +45,7 @@ class Posix:
         self._children_before: set[int] = set()
 
     def start(self, launch: Launch, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        env = marked(launch.env, f"{self._mark}/{launch.name}/")
+        env = marked(launch.env, mark_of(self._mark, launch.name))
         if launch.is_worker:
             return spawn_worker(launch.command, launch.cwd, env, log)
         return subprocess.Popen(
@@ -76,7 +76,7 @@ class Posix:
         return ExitStatus("killed" if name == "SIGKILL" else "crash", name)
 
     def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return marked(environ, f"{self._mark}/build/")
+        return marked(environ, mark_of(self._mark, "build"))
 
     def guard(self, logs: Logs) -> None:
         self._janitor = Janitor(self._mark, logs)
@@ -97,7 +97,7 @@ class Posix:
             return []
 
     def end_leftovers(self, name: str, process: subprocess.Popen[bytes]) -> list[str]:
-        mark, ended = f"{self._mark}/{name}/", []
+        mark, ended = mark_of(self._mark, name), []
         for _ in range(5):  # one may fork while the others are being ended
             found = [
                 one
@@ -131,7 +131,7 @@ class Posix:
         if self._janitor:
             self._janitor.dismiss()
         if self._is_adopting:
-            of_a_build = f"{self._mark}/build/"  # such as a compiler's cache server
+            of_a_build = mark_of(self._mark, "build")  # such as a compiler's cache server
             orphans = [
                 child
                 for child in self._candidates()

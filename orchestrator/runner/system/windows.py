@@ -18,7 +18,7 @@ from typing import IO
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.logs import Logs
-from orchestrator.runner.spawning import marked
+from orchestrator.runner.spawning import mark_of, marked
 from orchestrator.runner.system import Launch, descendants, win32, windows_exits
 from orchestrator.runner.system.janitor import Janitor
 from orchestrator.worker.protocol import unreachable
@@ -125,7 +125,7 @@ class Windows:
         return strays
 
     def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return marked(environ, f"{self._mark}/build/")
+        return marked(environ, mark_of(self._mark, "build"))
 
     def guard(self, logs: Logs) -> None:
         self._janitor = Janitor(self._mark, logs)
