@@ -5,7 +5,7 @@ import sys
 import nox
 
 import orchestrator
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 from orchestrator.machine.host import available_cpus
 
 nox.options.default_venv_backend = "uv|virtualenv"

@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 _SUFFIX = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
 PYTHON = "{}.{}{}".format(*sys.version_info[:2], _SUFFIX)

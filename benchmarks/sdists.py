@@ -8,7 +8,7 @@ import urllib.request
 
 import tomlkit
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 
 def download(requirement):

@@ -13,7 +13,7 @@ if ! command -v slurmctld slurmd sbatch munged rsync | [ "$(wc -l)" = 5 ]; then
 fi
 
 from_conda_forge() { # SPEC PROGRAM
-  [ -x "$engines/$2/bin/$2" ] || .venv/bin/python orchestrator/environments/conda_forge.py "$1" "$engines/$2"
+  [ -x "$engines/$2/bin/$2" ] || .venv/bin/python orchestrator/environments/uv/conda_forge.py "$1" "$engines/$2"
 }
 
 mkdir -p "$engines/bin"

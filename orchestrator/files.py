@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+# The host never imports the worker, which runs on a cell's interpreter.
+WORKER_FOLDER = Path(__file__).with_name("worker")
 STATE_FOLDER = ".orchestrator"
 _BUSY_FILE_SECONDS = 2
 _MARK = ".in-use-"

@@ -11,16 +11,16 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from orchestrator.cli import shared
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.variables import misplaced
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.spec.variables import misplaced
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.schema import json_schema
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines.jobs import batches_of, ci_settings
+from orchestrator.protocol.ids import module_of
 from orchestrator.runner.paths import paths_not_on_disk
-from orchestrator.worker.ids import module_of
 
 EXAMPLE = "orchestrator check"
 

@@ -11,13 +11,13 @@ import psutil
 
 from orchestrator import files
 from orchestrator.cli import shared
-from orchestrator.environments import sources
-from orchestrator.environments.compiler import drop_unused
-from orchestrator.environments.installer import own_cache
-from orchestrator.environments.layout import OWNER
-from orchestrator.environments.locks import locked
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.store import EnvironmentSpec, Store, original_of, remove
+from orchestrator.environments.builds.compiler import drop_unused
+from orchestrator.environments.builds.installer import own_cache
+from orchestrator.environments.locks.pylock import locked
+from orchestrator.environments.spec import sources
+from orchestrator.environments.spec.layout import OWNER
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.store.folders import EnvironmentSpec, Store, original_of, remove
 from orchestrator.errors import OrchestratorError
 from orchestrator.matrix.model import Project, bind
 from orchestrator.matrix.project import load_project

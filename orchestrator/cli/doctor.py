@@ -8,19 +8,19 @@ import os
 from collections.abc import Callable, Iterator
 
 from orchestrator.cli import shared
-from orchestrator.environments import interpreters
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.store import Store
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.store.folders import Store
+from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, OrchestratorError
 from orchestrator.machine import gpus as machine_gpus
 from orchestrator.machine import host
 from orchestrator.machine.gpus import Gpus
 from orchestrator.matrix.model import bind
 from orchestrator.matrix.selection import Selected
+from orchestrator.protocol.outcomes import size_text
 from orchestrator.runner.job import Job
-from orchestrator.runner.provisioning import groups_without_gpu
-from orchestrator.worker.gauges import size_text
+from orchestrator.runner.shell.provisioning import groups_without_gpu
 
 EXAMPLE = "orchestrator doctor gpu-ft"
 _STATES = ("can run", "partial", "cannot run")

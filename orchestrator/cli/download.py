@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 
 from orchestrator.cli import shared
-from orchestrator.environments import locks
-from orchestrator.environments.download import download
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.locks import pylock
+from orchestrator.environments.locks.download import download
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.matrix.model import bind
 
 EXAMPLE = "orchestrator download wheels gpu-ft"
@@ -25,10 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     project, selection = shared.selection_of(args)
     root, tools = project.root, Tools(project.root, shared.say)
-    for cell in {locks.lock_path(one.cell, root): one.cell for one in selection}.values():
+    for cell in {pylock.lock_path(one.cell, root): one.cell for one in selection}.values():
         recipe = recipe_for(bind(cell, root, os.environ, only_install=True), root)
-        if args.locked or not locks.why_stale(cell, recipe, root):
-            recipe = locks.locked(cell, recipe, root)
+        if args.locked or not pylock.why_stale(cell, recipe, root):
+            recipe = pylock.locked(cell, recipe, root)
         download(cell, recipe, args.folder.absolute(), tools)
     shared.say(f"{args.folder} holds {len(list(args.folder.glob('*.whl')))} wheels")
     return 0

@@ -12,19 +12,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from orchestrator import worker
+from orchestrator import files
 from orchestrator.cli import shared
 from orchestrator.cli.finish import install_options
-from orchestrator.environments.store import Store
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.store.folders import Store
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import sanitizers
 from orchestrator.matrix.model import Group, bind
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import select_one
 from orchestrator.runner.job import Job
-from orchestrator.runner.provisioning import environment_specs
-from orchestrator.runner.worker_config import variables
+from orchestrator.runner.shell.provisioning import environment_specs
+from orchestrator.runner.shell.worker_config import variables
 
 EXAMPLE = "orchestrator exec gpu-ft-py3.14t-cu13 -- pytest --pdb tests/gpu/ipc"
 
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _give_pytest_copies(group: Group, env: dict[str, str]) -> None:
     """Through variables, so that it also holds for a pytest that a shell or a debugger starts."""
-    folder = Path(worker.__file__).parent / "threads" / "outside"
+    folder = files.WORKER_FOLDER / "threads" / "outside"
     settings = {key: getattr(group, key) for key in ("threads", "iterations", "fixtures")}
     env["ORCHESTRATOR_COPIES"] = json.dumps(settings)
     for name, separator, value in (

@@ -6,9 +6,9 @@ import argparse
 import os
 
 from orchestrator.cli import shared
-from orchestrator.environments import locks
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.locks import pylock
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.matrix.model import bind
 
 EXAMPLE = "orchestrator lock gpu-ft && orchestrator run gpu-ft --locked"
@@ -22,14 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     project, selection = shared.selection_of(args)
     root, tools = project.root, Tools(project.root, shared.say)
-    cells = {locks.lock_path(one.cell, root): one.cell for one in selection}
+    cells = {pylock.lock_path(one.cell, root): one.cell for one in selection}
     for path, cell in cells.items():
         recipe = recipe_for(bind(cell, root, os.environ, only_install=True), root)
-        locks.write_lock(cell, recipe, path, tools, args.upgrade)
+        pylock.write_lock(cell, recipe, path, tools, args.upgrade)
         print(shared.shown(path))
-    in_use = {locks.lock_path(cell, root) for cell in project.cells}
-    for path in sorted((root / locks.LOCKS).glob("pylock.*.toml")):
-        if path not in in_use and locks.is_ours(path):
+    in_use = {pylock.lock_path(cell, root) for cell in project.cells}
+    for path in sorted((root / pylock.LOCKS).glob("pylock.*.toml")):
+        if path not in in_use and pylock.is_ours(path):
             path.unlink()
             shared.say(f"removed {shared.shown(path)}, which no cell uses")
     return 0

@@ -13,12 +13,13 @@ from pathlib import Path
 
 from orchestrator.cli import shared
 from orchestrator.cli.finish import install_options, publish, run_with_progress
-from orchestrator.environments import interpreters
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError, suggest
 from orchestrator.files import shell_words
 from orchestrator.machine import gpus as machine_gpus
 from orchestrator.matrix.project import find_root
+from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import failures
 from orchestrator.record.store import read_one
 from orchestrator.record.types import FAILING, Cell, Record, Test
@@ -27,7 +28,6 @@ from orchestrator.reports.common import printable
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job
 from orchestrator.runner.run import source_of
-from orchestrator.worker.ids import module_of
 
 EXAMPLE = "orchestrator repro artifact.zip gpu-ft-py3.14t-cu13 --test tests/test_a.py::test_b"
 _NO_DIFFERENCE = "  differs: nothing"

@@ -15,13 +15,13 @@ from orchestrator.machine import host
 from orchestrator.matrix.model import bind
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected, select
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import FAILING
 from orchestrator.record.verdicts import exit_code
 from orchestrator.runner.core.shards import timings_of
 from orchestrator.runner.history import read_history
 from orchestrator.runner.job import Job, Options
 from orchestrator.runner.run import Finished
-from orchestrator.worker.ids import TestId, module_of
 
 EXAMPLE = "orchestrator run gpu-ft --where cuda=13 -- -k memory"
 _NEED_A_TERMINAL = ("--pdb", "--trace", "--sw", "--stepwise", "--forever", "--looponfail")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from orchestrator.environments.recipe import IMPLIED, as_local
+from orchestrator.environments.spec.recipe import IMPLIED, as_local
 from orchestrator.init import cuda
 from orchestrator.init.layout import Layout, read_layout
 from orchestrator.init.metadata import Metadata

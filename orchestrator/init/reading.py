@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.environments.requirement_files import check_depth, included_file, lines_of
+from orchestrator.environments.spec.requirement_files import check_depth, included_file, lines_of
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_text, read_toml
 from orchestrator.matrix.kinds import Table

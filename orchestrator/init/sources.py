@@ -11,7 +11,7 @@ from packaging.dependency_groups import CyclicDependencyGroup, resolve_dependenc
 from packaging.requirements import InvalidRequirement
 from packaging.utils import canonicalize_name
 
-from orchestrator.environments.requirement_files import included_file
+from orchestrator.environments.spec.requirement_files import included_file
 from orchestrator.init import reading
 from orchestrator.init.metadata import Metadata
 from orchestrator.init.reading import Section

@@ -14,9 +14,15 @@ from typing import NamedTuple
 
 from orchestrator.errors import CannotRun
 from orchestrator.matrix.model import Cell, Group
-from orchestrator.worker.choices import Sanitizer
-from orchestrator.worker.sanitizers.logs import DEVICE_TOOLS, LOG_NAME, Logs, Report, parse
-from orchestrator.worker.sanitizers.watch import is_instrumented
+from orchestrator.protocol.choices import Sanitizer
+from orchestrator.protocol.sanitizer_logs import (
+    DEVICE_TOOLS,
+    LOG_NAME,
+    Logs,
+    Report,
+    is_instrumented,
+    parse,
+)
 
 _COMPUTE_SANITIZER = "compute-sanitizer"
 _NEVER_USED_CUDA = "before first instrumented API call"

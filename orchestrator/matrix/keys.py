@@ -40,7 +40,7 @@ from orchestrator.matrix.values import (
     WORDS,
     not_empty,
 )
-from orchestrator.worker import choices
+from orchestrator.protocol import choices
 
 FORMAT = 1
 NAME = r"\w[\w.+-]*"

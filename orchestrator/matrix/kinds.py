@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from orchestrator.errors import suggest
-from orchestrator.worker.ids import TestId
+from orchestrator.protocol.ids import TestId
 
 Table = dict[str, Any]
 

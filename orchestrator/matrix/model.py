@@ -15,7 +15,7 @@ from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.kinds import Invalid, Table
 from orchestrator.matrix.layers import Layer
 from orchestrator.matrix.versions import PythonVersion
-from orchestrator.worker import choices
+from orchestrator.protocol import choices
 
 CATCH_ALL = "parallel"
 FREE_THREADED_COPIES = 4

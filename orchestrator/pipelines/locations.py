@@ -7,7 +7,7 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from orchestrator.environments.urls import url_of_origin
+from orchestrator.environments.spec.urls import url_of_origin
 from orchestrator.errors import UsageError
 
 

@@ -5,6 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
+from orchestrator.protocol.messages import (
+    Attempt,
+    Facts,
+    LateFailure,
+    Summary,
+    WorkerEvent,
+    unreachable,
+)
 from orchestrator.record.events import SupervisorEvent, WorkerFields
 from orchestrator.record.types import (
     FAILING,
@@ -20,14 +28,6 @@ from orchestrator.record.types import (
     module_of,
 )
 from orchestrator.record.verdicts import deciding, settle
-from orchestrator.worker.protocol import (
-    Attempt,
-    Facts,
-    LateFailure,
-    Summary,
-    WorkerEvent,
-    unreachable,
-)
 
 _NOT_OF_A_RESULT = frozenset(("e", "cell", "id", "group", "last", "nodeid", "attempts"))
 _WARNING_EXAMPLES = 5

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.provenance import Difference, cell_changes, commit_changes
 from orchestrator.record.types import FAILING, Cell, Outcome, Problem, Record, Test, module_of
 from orchestrator.record.verdicts import missing_shards
-from orchestrator.worker.ids import TestId
 
 Kind = Literal[
     "newly_failing",

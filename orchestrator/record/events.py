@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypedDict
 
+from orchestrator.protocol.messages import Attempt, LateFailure, Measured, Notice, Problem
 from orchestrator.record.types import CellDetails, RecordDetails, WorkerDetails
-from orchestrator.worker.protocol import Attempt, LateFailure, Measured, Notice, Problem
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.protocol.masking import without_secrets
+from orchestrator.protocol.messages import WorkerEvent
 from orchestrator.record.builder import Builder
 from orchestrator.record.events import SupervisorEvent
 from orchestrator.record.types import Record
-from orchestrator.worker.masking import without_secrets
-from orchestrator.worker.protocol import WorkerEvent
 
 JOURNAL = "journal.jsonl"
 WORKERS = "workers"

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from orchestrator.errors import UsageError
+from orchestrator.protocol.ids import module_of
 from orchestrator.record.types import FORMAT, Cell, Problem, Record, Test
 from orchestrator.record.verdicts import missing_shards, never_ran, settle
-from orchestrator.worker.ids import module_of
 
 T = TypeVar("T")
 _STOPPED = "its job was stopped: cancelled, preempted or out of time"

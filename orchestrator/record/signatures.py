@@ -10,8 +10,8 @@ import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import Problem, Result, Test
-from orchestrator.worker.ids import TestId
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _COPIES = re.compile(r" \((?:\d+ of \d+ copies failed|[^()]* failed in copy \d+ of \d+)\)$")

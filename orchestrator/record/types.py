@@ -1,17 +1,17 @@
 """The record, exactly as report.json holds it.
 
 Each type comes as its required keys and then its optional ones, which are left out when empty.
-Times are seconds since the epoch. The fields of a result are in worker/outcomes.py.
+Times are seconds since the epoch. The fields of a result are in protocol/outcomes.py.
 """
 
 from typing import Any, Literal, TypedDict, get_args
 
-from orchestrator.worker.ids import module_of as module_of
-from orchestrator.worker.outcomes import FAILING as FAILING
-from orchestrator.worker.outcomes import OUTCOMES as OUTCOMES
-from orchestrator.worker.outcomes import Outcome as Outcome
-from orchestrator.worker.outcomes import ProblemKind as ProblemKind
-from orchestrator.worker.outcomes import Result as Result
+from orchestrator.protocol.ids import module_of as module_of
+from orchestrator.protocol.outcomes import FAILING as FAILING
+from orchestrator.protocol.outcomes import OUTCOMES as OUTCOMES
+from orchestrator.protocol.outcomes import Outcome as Outcome
+from orchestrator.protocol.outcomes import ProblemKind as ProblemKind
+from orchestrator.protocol.outcomes import Result as Result
 
 FORMAT = 1
 

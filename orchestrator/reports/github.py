@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from orchestrator.protocol.messages import bounded
 from orchestrator.record.causes import Cause, causes
 from orchestrator.record.types import Record, module_of
 from orchestrator.reports import common, summary
 from orchestrator.reports.common import counted, first_few
-from orchestrator.worker.protocol import bounded
 
 # GitHub refuses a summary above 1 MiB, and keeps a step's first 10 error annotations.
 _CAUSES_IN_FULL = 20

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.files import writing
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import FAILING, Cell, Problem, Record, Test
 from orchestrator.reports.common import failure_text, leak_text, legible
-from orchestrator.worker.ids import TestId
 
 _ELEMENTS = {
     **dict.fromkeys(("skipped", "xfailed", "not-run"), "skipped"),

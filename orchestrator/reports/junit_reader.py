@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from orchestrator.errors import UsageError
+from orchestrator.protocol.ids import module_of
 from orchestrator.record.types import FORMAT, OUTCOMES, Cell, Outcome, Problem, Record, Test
 from orchestrator.reports.junit import junit_names
-from orchestrator.worker.ids import module_of
 
 Names = tuple[str, str]  # a case's `classname` and `name`
 

@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.files import shell_words
+from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import Cause, failures
 from orchestrator.record.rounds import rate_of
 from orchestrator.record.types import Cell, Record, Test
 from orchestrator.reports import common, pytest_summary
 from orchestrator.reports.common import counted, first_few
-from orchestrator.worker.ids import module_of
 
 _TOP_REASONS = 3
 _DID_NOT_RUN = " did not run: "  # in the runner's notice on the groups that had no GPU

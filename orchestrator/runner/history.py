@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator import files
+from orchestrator.protocol.locks import in_turn
 from orchestrator.runner.core.history import History, ModuleTime
-from orchestrator.worker.locks import in_turn
 
 _LOCK_SECONDS = 10
 

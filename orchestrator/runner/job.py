@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from orchestrator.matrix.model import Cell
+from orchestrator.protocol.choices import MissingGpu
+from orchestrator.protocol.outcomes import Result
 from orchestrator.runner.early_start import EarlyStart
-from orchestrator.worker.choices import MissingGpu
-from orchestrator.worker.outcomes import Result
 
 
 class Script(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.matrix.model import Cell
-from orchestrator.worker.ids import module_of
+from orchestrator.protocol.ids import module_of
 
 _MOST_FILES_COUNTED = 16
 

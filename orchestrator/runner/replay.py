@@ -9,16 +9,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.environments.recipe import as_local
+from orchestrator.environments.spec.recipe import as_local
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix import axes
 from orchestrator.matrix.keys import CELL_SETTINGS, NAME
 from orchestrator.matrix.kinds import Invalid, Place
 from orchestrator.matrix.model import bind, make_cell
+from orchestrator.protocol.ids import module_of
 from orchestrator.record import types
 from orchestrator.runner.job import Job, Script
 from orchestrator.runner.run import RECORDED_VARIABLES
-from orchestrator.worker.ids import module_of
 
 _RESOLVED_ALREADY = ("requirements", "dependency-groups", "constraints", "extras", "refresh")
 

@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import __version__, files
-from orchestrator.environments.sources import digest
-from orchestrator.environments.store import EnvironmentSpec, Store
-from orchestrator.environments.tools import Tools
-from orchestrator.environments.urls import without_credentials
+from orchestrator.environments.spec.sources import digest
+from orchestrator.environments.spec.urls import without_credentials
+from orchestrator.environments.store.folders import EnvironmentSpec, Store
+from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 from orchestrator.machine.gpus import Gpus
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix import placeholders
 from orchestrator.matrix.model import secrets_of
+from orchestrator.protocol.masking import masked
+from orchestrator.protocol.messages import PytestOptions
 from orchestrator.record.events import CellFields
 from orchestrator.record.journal import WORKERS, Journal
 from orchestrator.record.types import Cell, Record, Source
@@ -31,19 +33,22 @@ from orchestrator.runner.core.contexts import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.early_start import EarlyStart, hash_seed
 from orchestrator.runner.history import read_history, update_history
-from orchestrator.runner.inbox import Inbox
 from orchestrator.runner.job import Job, Listener, Options
-from orchestrator.runner.logs import Logs
 from orchestrator.runner.out_folder import claim_folder
 from orchestrator.runner.paths import paths_on_disk
-from orchestrator.runner.provisioning import Provisioner, environment_specs, gpus_for, unmet_needs
 from orchestrator.runner.secrets import WITH_INDEX_URLS, secrets_in
-from orchestrator.runner.supervisor import Supervisor
+from orchestrator.runner.shell.inbox import Inbox
+from orchestrator.runner.shell.logs import Logs
+from orchestrator.runner.shell.provisioning import (
+    Provisioner,
+    environment_specs,
+    gpus_for,
+    unmet_needs,
+)
+from orchestrator.runner.shell.supervisor import Supervisor
+from orchestrator.runner.shell.worker_config import RunFacts
 from orchestrator.runner.system import this_system
-from orchestrator.runner.worker_config import RunFacts
 from orchestrator.runner.wrappers import check_wrappers
-from orchestrator.worker.masking import masked
-from orchestrator.worker.protocol import PytestOptions
 
 # The caller's variables that change how tests behave and never hold a secret.
 RECORDED_VARIABLES = (

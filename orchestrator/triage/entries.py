@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import Test
-from orchestrator.worker.ids import TestId
 
 # Of the tests that never failed with copies, broad entries may take this share.
 _MOST_LOST = 0.12

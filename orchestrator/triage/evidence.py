@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.causes import Failure, axis_followed
 from orchestrator.record.types import FAILING, Cell, Record, Test
-from orchestrator.worker.ids import TestId
 
 _PASSING = ("passed", "xpassed")
 _OVERLAP_SECONDS = 0.1

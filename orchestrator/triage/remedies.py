@@ -15,14 +15,14 @@ from orchestrator.matrix.keys import SELECTORS
 from orchestrator.matrix.layers import merged
 from orchestrator.matrix.model import Cell, Group, Matrix, Project
 from orchestrator.matrix.project import FOLDER
+from orchestrator.protocol import selectors
+from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import Record, Test, module_of
 from orchestrator.reports.common import legible
 from orchestrator.triage import entries, matrix_text
 from orchestrator.triage.entries import Choice, Entry
 from orchestrator.triage.findings import Finding
 from orchestrator.triage.matrix_text import Edit, Move
-from orchestrator.worker import selectors
-from orchestrator.worker.ids import TestId
 
 
 class _Remedy(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from orchestrator.matrix.model import Cell, Group
+from orchestrator.protocol import selectors
 from orchestrator.record.types import FAILING, Record, Test, module_of
 from orchestrator.reports.common import counted, printable
 from orchestrator.triage.entries import Entry
-from orchestrator.worker import selectors
 
 _RACE_SIGNS = (*FAILING, "flaky")
 

@@ -2,42 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import mmap
 import os
 import sys
-import time
+
+from ..protocol.unpatched import Real, read_file
 
 GIB = 1 << 30
 _USER_ADDRESS_SPACE = 1 << 47
-
-
-class Real:
-    """The system's own functions. Tests patch `os`, and pyfakefs each module's globals too."""
-
-    File = io.FileIO
-    listdir = os.listdir
-    stat = os.stat
-    times = os.times
-    clock = time.monotonic
-    pread = getattr(os, "pread", None)
-
-
-def read_file(path: str, start: int = 0) -> bytes:
-    """Empty if it cannot be read."""
-    try:
-        with Real.File(path) as file:
-            file.seek(start)
-            return file.readall()
-    except OSError:
-        return b""
-
-
-def size_text(size: float) -> str:
-    for unit, name in ((1 << 40, "TiB"), (GIB, "GiB")):
-        if abs(size) >= unit:
-            return f"{size / unit:.1f} {name}"
-    return f"{size / (1 << 20):.0f} MiB"
 
 
 def _memory_map() -> list[str]:

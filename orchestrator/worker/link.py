@@ -11,10 +11,9 @@ import sys
 from json import loads
 from typing import Any
 
-from . import signals
-from .masking import without_secrets
-from .outcomes import ProblemKind
-from .protocol import (
+from ..protocol import signals
+from ..protocol.masking import without_secrets
+from ..protocol.messages import (
     BELL,
     EXIT_CANNOT_WRITE,
     AboutTest,
@@ -27,14 +26,10 @@ from .protocol import (
     WorkerConfig,
     WorkerEvent,
 )
+from ..protocol.outcomes import ProblemKind
+from ..protocol.unpatched import Real
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
-
-
-class _Real:
-    """The system's own functions. Tests patch `os`, and pyfakefs each module's globals too."""
-
-    exit, getpid, lseek, write, access = os._exit, os.getpid, os.lseek, os.write, os.access
 
 
 def _leave_the_terminal() -> None:
@@ -52,7 +47,7 @@ class Link:
     """Takes the worker's config and commands from standard input, and writes its events."""
 
     def __init__(self) -> None:
-        self._pid = _Real.getpid()
+        self._pid = Real.getpid()
         self._commands = os.fdopen(os.dup(0), "rb")
         self._bell = os.dup(1)
         self._log = os.dup(2)
@@ -82,33 +77,33 @@ class Link:
     def _receive(self) -> Any:
         line = self._commands.readline()
         if not line:
-            _Real.exit(1)  # the supervisor is gone
+            Real.exit(1)  # the supervisor is gone
         return loads(line)
 
     @property
     def is_in_forked_child(self) -> bool:
-        return _Real.getpid() != self._pid
+        return Real.getpid() != self._pid
 
     def is_told_to_stop(self) -> bool:
-        return _Real.access(self.config["stop_file"], os.F_OK)
+        return Real.access(self.config["stop_file"], os.F_OK)
 
     def emit(self, event: WorkerEvent) -> None:
         if self.is_in_forked_child:
-            _Real.exit(1)  # a child that a test forked has run on into pytest
+            Real.exit(1)  # a child that a test forked has run on into pytest
         if self.config["secrets"]:
             event = without_secrets(event, self.config["secrets"])
         data = (_encode(event) + "\n").encode()
         try:
             while data:
-                data = data[_Real.write(self._journal, data) :]
+                data = data[Real.write(self._journal, data) :]
         except OSError:
-            _Real.exit(EXIT_CANNOT_WRITE)
+            Real.exit(EXIT_CANNOT_WRITE)
 
     def ring(self) -> None:
         try:
-            _Real.write(self._bell, BELL)
+            Real.write(self._bell, BELL)
         except OSError:
-            _Real.exit(1)
+            Real.exit(1)
 
     def _request(self, event: WorkerEvent) -> Any:
         self.emit(event)
@@ -134,7 +129,7 @@ class Link:
 
     def begin(self, activity: Activity, subject: str = "", about: AboutTest | None = None) -> None:
         """Say what to blame if the process dies or hangs from here on."""
-        offset = _Real.lseek(self._log, 0, os.SEEK_END)
+        offset = Real.lseek(self._log, 0, os.SEEK_END)
         about = about or {}
         self.emit({"e": "begin", "activity": activity, "subject": subject, "log": offset, **about})
 

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 import warnings
 
 import pytest
 
-from . import lookalikes, teardown
-from .collection import Collection
-from .facts import CellCheck
-from .health import Health
-from .import_state import ImportState
+from ..protocol import lookalikes
+from ..protocol.messages import AboutTest, CollectModule, Ready, RunTests, bounded, unreachable
+from ..protocol.outcomes import FAILING, Result
+from ..protocol.unpatched import Real
+from . import teardown
+from .collect.collection import Collection
+from .collect.import_state import ImportState
+from .compat.pytest_internals import recording_warnings
+from .health.cell_check import CellCheck
+from .health.checks import Health
+from .health.shadowing import report_shadowed
 from .link import Link
-from .membership import Membership
 from .options import Options
-from .outcomes import FAILING, Result
-from .protocol import AboutTest, CollectModule, Ready, RunTests, bounded, unreachable
-from .pytest_internals import recording_warnings
 from .registering import HooksOf
 from .results import KnownFailures, Results, without_colours
-from .shadowing import report_shadowed
+from .session.membership import Membership
 from .threads import Threads
 
-# freezegun replaces clocks among a module's globals, but not inside a tuple.
-_CLOCKS = (time.time, time.monotonic)
 # After a batch that took this long, what it was told of the work that is left is out of date.
 _STALE_SECONDS = 0.05
 
@@ -160,12 +159,11 @@ class Loop:
         self._leave_scopes(session, batch[0][1])
         if unfit := self._health.before_tests():
             return unfit
-        clock = _CLOCKS[1]
-        began, failures = clock(), 0
+        began, failures = Real.clock(), 0
         for index, (test_id, item) in enumerate(batch):
             is_through = index + 1 == len(batch)
             is_last = is_through or (
-                index > 0 and clock() - began > command.get("budget", math.inf)
+                index > 0 and Real.clock() - began > command.get("budget", math.inf)
             )
             following: pytest.Item | None
             deciding: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -192,7 +190,7 @@ class Loop:
         return None
 
     def _is_the_end(self, batch_began: float) -> bool:
-        is_stale = _CLOCKS[1]() - batch_began > _STALE_SECONDS
+        is_stale = Real.clock() - batch_began > _STALE_SECONDS
         if is_stale and not (self._is_torn_down or self._link.is_in_forked_child):
             self._is_torn_down = not self._link.confirm({"e": "peek"})
         return self._is_torn_down
@@ -208,7 +206,7 @@ class Loop:
             about["nodeid"] = item.nodeid
         about.update(_own_time_limit(item))
         self._link.begin("test", test_id, about)
-        started = _CLOCKS[0]()
+        started = Real.time()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         self._last = test_id, item
         self._ran.append(item)

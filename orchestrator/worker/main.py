@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hooks
-from .collection import Collection
-from .coverage import CoverageReport
-from .facts import CellCheck
+from .collect.collection import Collection
+from .collect.planning import Planning
+from .health.cell_check import CellCheck
 from .link import Link
 from .loop import Loop
-from .membership import Membership
-from .needs import Needs
 from .options import Options
-from .planning import Planning
 from .registering import HooksOf
-from .shared_files import SharedFiles
+from .session.coverage import CoverageReport
+from .session.membership import Membership
+from .session.needs import Needs
+from .session.shared_files import SharedFiles
+from .session.summaries import Summaries
 from .status import Status
-from .summaries import Summaries
 
 if TYPE_CHECKING:
-    from .lead import Lead
+    from .session.lead import Lead
 
 
 class _OwnHooks:
@@ -49,7 +49,7 @@ def main(link: Link) -> None:
         if worker["combine_coverage"]:
             part = CoverageReport(link)
         elif worker["lead"]:
-            from . import lead
+            from .session import lead
 
             part = lead.Lead(link)
             plugins.append(SharedFiles(link))

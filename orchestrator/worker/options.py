@@ -11,9 +11,10 @@ from typing import Any, cast
 
 import pytest
 
-from . import coverage, pytest_internals, xdist
+from ..protocol.messages import PytestOptions
+from .compat import pytest_internals, xdist
 from .link import Link
-from .protocol import PytestOptions
+from .session import coverage
 
 # Each option's destination, and the value that turns it off in a worker.
 _FOR_THE_SUPERVISOR: PytestOptions = {

@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
-from . import selectors
+from ..protocol import selectors
+from ..protocol.messages import bounded
+from ..protocol.outcomes import Outcome, Result, Subtest
 from .link import Link
-from .outcomes import Outcome, Result, Subtest
-from .protocol import bounded
 
 Report = pytest.TestReport | pytest.CollectReport
 _MAX_SUBTESTS = 1000

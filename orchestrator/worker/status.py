@@ -7,9 +7,9 @@ from collections.abc import Generator
 
 import pytest
 
+from ..protocol.messages import bounded
+from ..protocol.outcomes import ProblemKind
 from .link import Link
-from .outcomes import ProblemKind
-from .protocol import bounded
 from .results import error_text, without_colours
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from . import pytest_internals
+from .compat import pytest_internals
 
 # What a hook raises when it misses the state that it cleared in the test's first teardown.
 _MISSING_STATE = (LookupError, AttributeError, TypeError)

@@ -10,7 +10,7 @@ from orchestrator.init.pythons import newest_minor
 from orchestrator.init.requirements import poetry_specifier
 from orchestrator.matrix.model import bind
 from orchestrator.matrix.project import load_project
-from orchestrator.worker.selectors import reaches
+from orchestrator.protocol.selectors import reaches
 
 FLIT = '[build-system]\nrequires = ["flit-core"]\nbuild-backend = "flit_core.buildapi"\n'
 PROJECT = f'{FLIT}[project]\nname = "demo"\nversion = "1"\n'

@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import CELL, NOXFILE, PYTHON, REPOSITORY
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 NOTING = (
     "import os\ndef test_{0}(): print(os.environ['KIND'], '{0}', file=open('ran', 'a'), flush=True)"

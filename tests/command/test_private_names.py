@@ -10,7 +10,7 @@ WORKER = REPOSITORY / "orchestrator/worker"
 OF_PYTEST = """
     import contextlib, io, os, pathlib, sys, warnings
     import pytest
-    from orchestrator.worker import pytest_internals as internals
+    from orchestrator.worker.compat import pytest_internals as internals
 
     @pytest.mark.skipif(False, reason="x")
     def test_marker_test(request):
@@ -114,7 +114,8 @@ OF_PYTEST = """
 OF_XDIST_AND_COVERAGE = """
     import inspect, os, types, pytest
     from xdist import newhooks
-    from orchestrator.worker import coverage, xdist
+    from orchestrator.worker.compat import xdist
+    from orchestrator.worker.session import coverage
 
     def pytest_configure_node(node):
         config, ours = node.config, xdist.Node(node.config, node.workerinput)
@@ -162,7 +163,7 @@ def test_pytest_still_has_the_names_that_we_use(project, version):
     wide = "import pytest\n@pytest.fixture(scope='session', params=[1])\ndef wide(): pass"
     project.write("conftest.py", wide)
     project.write("test_names.py", OF_PYTEST)
-    advice = "pytest has changed inside; adapt orchestrator/worker/pytest_internals"
+    advice = "pytest has changed inside; adapt orchestrator/worker/compat/pytest_internals.py"
     probe(project, advice, "test_names.py")
 
 
@@ -175,7 +176,7 @@ def test_xdist_and_pytest_cov_still_have_the_names_that_we_use(project):
 
 
 def test_each_function_that_uses_a_private_name_of_pytest_is_probed():
-    tree = ast.parse((WORKER / "pytest_internals/__init__.py").read_text(encoding="utf-8"))
+    tree = ast.parse((WORKER / "compat/pytest_internals.py").read_text(encoding="utf-8"))
     functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     assert [name for name in functions if f"internals.{name}(" not in OF_PYTEST] == []
 

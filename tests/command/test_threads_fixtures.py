@@ -1,7 +1,7 @@
 """What the copies of a test share, and what each has for itself.
 
 These run on the oldest and the newest pytest, and so notice when a release moves a private name
-that worker/pytest_internals/for_copies.py uses.
+that worker/compat/pytest_for_copies.py uses.
 """
 
 import pytest

@@ -12,7 +12,7 @@ from engines import SEARCH_PATH, Act, GitLabLocal, merged_cells
 from harness import CELL, PASSING, REPOSITORY, Project, wait_for
 from slurm_cluster import CPUS, running_cluster
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 ODD = 'it\'s "$HOME" ${X} `x` %j'  # no ${{ }}: act evaluates a matrix's values a second time
 # The lines change folder, export a value that is full of shell syntax, and lose one job.

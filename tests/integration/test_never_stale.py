@@ -11,9 +11,9 @@ from harness import PYTHON, Project, posix_only
 from packages import compiled, wheel
 
 from orchestrator import files
-from orchestrator.environments.recipe import Local, Recipe
-from orchestrator.environments.store import Store
-from orchestrator.environments.tools import Tools
+from orchestrator.environments.spec.recipe import Local, Recipe
+from orchestrator.environments.store.folders import Store
+from orchestrator.environments.uv.tools import Tools
 
 SEEDS = [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 30))]
 PROBE = """

@@ -12,7 +12,7 @@ import pytest
 from harness import FREE_THREADED, PYTHON, linux_only
 from packages import pyproject
 
-from orchestrator.environments import stand_ins
+from orchestrator.environments.builds import stand_ins
 
 pytestmark = [
     linux_only,

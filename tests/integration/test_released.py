@@ -9,7 +9,7 @@ import pytest
 from harness import CELL, REPOSITORY, wait_for
 from packages import wheel
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 RELEASES = {"format 1": "133ee2f"}
 SUITE = """

@@ -8,7 +8,7 @@ import pytest
 from harness import PASSING, PYTHON, posix_only
 from packages import compiled, pyproject, serving, wheel
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 
 def test_resolution_and_prerelease(project):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from harness import REPOSITORY
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 SEARCH_PATH = os.pathsep.join(
     [

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from orchestrator.matrix.model import make_cell
+from orchestrator.protocol.selectors import reaches
 from orchestrator.record.builder import Builder
 from orchestrator.runner.core import actions, events
 from orchestrator.runner.core.advice import advice
@@ -15,7 +16,6 @@ from orchestrator.runner.core.history import History, ModuleTime
 from orchestrator.runner.core.loop import drive
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.job import Job, Options
-from orchestrator.worker.selectors import reaches
 
 SUCCESS = events.ExitStatus("success", "exit code 0")
 ERROR = events.ExitStatus("error", "exit code 1")

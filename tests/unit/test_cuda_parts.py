@@ -7,10 +7,10 @@ import pytest
 from orchestrator.machine import gpus, sanitizers
 from orchestrator.machine.leases import GpuPool
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.sanitizer_logs import parse
 from orchestrator.worker import gauges
 from orchestrator.worker.cuda import wording
 from orchestrator.worker.cuda.classifier import classify, explain
-from orchestrator.worker.sanitizers.logs import parse
 
 GIB = 1 << 30
 

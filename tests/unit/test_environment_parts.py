@@ -9,16 +9,17 @@ import pytest
 from packages import pyproject, wheel
 
 from orchestrator.cli.main import main
-from orchestrator.environments import interpreters, layout
-from orchestrator.environments.locks import lock_path, why_stale
-from orchestrator.environments.manifest import Manifest
-from orchestrator.environments.recipe import recipe_for
-from orchestrator.environments.store import Store, remove
-from orchestrator.environments.tools import Tools, uv_path
-from orchestrator.environments.trees import Tree
-from orchestrator.environments.urls import without_credentials
-from orchestrator.environments.uv_settings import what_forbids_downloads
-from orchestrator.environments.wheel_tags import best_wheels
+from orchestrator.environments.builds.trees import Tree
+from orchestrator.environments.locks.pylock import lock_path, why_stale
+from orchestrator.environments.spec import layout
+from orchestrator.environments.spec.recipe import recipe_for
+from orchestrator.environments.spec.urls import without_credentials
+from orchestrator.environments.spec.uv_settings import what_forbids_downloads
+from orchestrator.environments.spec.wheel_tags import best_wheels
+from orchestrator.environments.store.folders import Store, remove
+from orchestrator.environments.store.manifest import Manifest
+from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.tools import Tools, uv_path
 from orchestrator.errors import UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.files import read_pyproject

@@ -1,13 +1,13 @@
 import pytest
 
-from orchestrator.environments.urls import without_credentials
-from orchestrator.environments.wheel_tags import best_wheels
+from orchestrator.environments.spec.urls import without_credentials
+from orchestrator.environments.spec.wheel_tags import best_wheels
 from orchestrator.machine import host
 from orchestrator.machine.gpus import Gpu, Gpus
 from orchestrator.matrix.model import XfailRule
+from orchestrator.protocol import selectors
 from orchestrator.record.causes import axis_followed
-from orchestrator.runner.worker_config import machine_matches
-from orchestrator.worker import selectors
+from orchestrator.runner.shell.worker_config import machine_matches
 
 OOM = "CUDA_ERROR_OUT_OF_MEMORY"
 

@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.matrix.project import load_project
+from orchestrator.protocol import selectors
 from orchestrator.triage.findings import Finding
 from orchestrator.triage.remedies import edits
-from orchestrator.worker import selectors
 
 AXES = '\n[axes]\npython = "3.14t"\nv = ["a", "b"]\n'
 BY_CELL = '{ when.v = "a", groups.g.env.V = "a" }, { when.v = "b", groups.g.env.V = "b" }'

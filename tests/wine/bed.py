@@ -19,7 +19,7 @@ import rattler
 from rattler.index import index_fs
 from rattler.package_streaming import download_to_path
 
-from orchestrator.environments.tools import uv_path
+from orchestrator.environments.uv.tools import uv_path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 HOST_PYTHON = r"C:\host\Scripts\python.exe"

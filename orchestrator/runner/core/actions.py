@@ -3,9 +3,9 @@
 from typing import Literal, NamedTuple
 
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.messages import Command, LeadTiming
+from orchestrator.protocol.outcomes import Result
 from orchestrator.record.events import SupervisorEvent
-from orchestrator.worker.outcomes import Result
-from orchestrator.worker.protocol import Command, LeadTiming
 
 Role = Literal["tests", "command", "coverage", "lead"]
 SignalKind = Literal["stacks", "interrupt", "kill"]

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from orchestrator.protocol.messages import Activity, unreachable
+from orchestrator.protocol.outcomes import Result
 from orchestrator.runner.core.events import WorkerExited
-from orchestrator.worker.outcomes import Result
-from orchestrator.worker.protocol import Activity, unreachable
 
 # Beside what a worker says that it begins: before its first word, and between two things.
 Doing = Activity | Literal["launch", "idle"]

@@ -6,6 +6,9 @@ import enum
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from orchestrator.protocol.ids import COMMANDS, TestId, module_of
+from orchestrator.protocol.messages import PytestOptions, Ready, SuiteNeeds
+from orchestrator.protocol.outcomes import ProblemKind, Result
 from orchestrator.record.events import SupervisorEvent
 from orchestrator.runner.core import routing
 from orchestrator.runner.core.actions import Note, Outbox, ShowResult
@@ -16,9 +19,6 @@ from orchestrator.runner.core.queue import GroupQueue, Unit
 from orchestrator.runner.core.selection import Selection
 from orchestrator.runner.core.tally import Tally
 from orchestrator.runner.job import Job, Options
-from orchestrator.worker.ids import COMMANDS, TestId, module_of
-from orchestrator.worker.outcomes import ProblemKind, Result
-from orchestrator.worker.protocol import PytestOptions, Ready, SuiteNeeds
 
 
 class CellPlan(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from orchestrator.worker.protocol import WorkerEvent
+from orchestrator.protocol.messages import WorkerEvent
 
 
 class Tick(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from orchestrator.worker.ids import TestId, module_of
+from orchestrator.protocol.ids import TestId, module_of
 
 
 class Inventory:

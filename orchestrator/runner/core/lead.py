@@ -6,12 +6,12 @@ import enum
 from collections import deque
 
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.messages import Join, LeadCommand, LeadTiming, NodeDown, WorkerEvent
 from orchestrator.runner.core.actions import Explain, Outbox, Send, Signal
 from orchestrator.runner.core.blame import blame, left_behind
 from orchestrator.runner.core.cell import CellRun
 from orchestrator.runner.core.events import WorkerExited
 from orchestrator.runner.core.worker import Worker
-from orchestrator.worker.protocol import Join, LeadCommand, LeadTiming, NodeDown, WorkerEvent
 
 _LEAST_SECONDS = 60
 _STACK_SECONDS = 0.5

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready
+from orchestrator.protocol.outcomes import FAILING
 from orchestrator.runner.core import routing, sequences
 from orchestrator.runner.core.queue import GroupQueue, Unit
-from orchestrator.worker.ids import module_of
-from orchestrator.worker.outcomes import FAILING
-from orchestrator.worker.protocol import Collected, CollectionError, Order, Ready
 
 if TYPE_CHECKING:
     from orchestrator.runner.core.cell import CellRun

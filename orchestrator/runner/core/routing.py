@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orchestrator.matrix.model import Cell, Group
+from orchestrator.protocol import selectors
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.runner.core.history import History
-from orchestrator.worker import selectors
-from orchestrator.worker.ids import TestId, module_of
 
 
 def candidates(cell: Cell, module: str) -> list[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection, Mapping
 
+from orchestrator.protocol import lookalikes
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import Shard
 from orchestrator.runner.core import shards
 from orchestrator.runner.job import Job, Options
-from orchestrator.worker import lookalikes
-from orchestrator.worker.ids import TestId, module_of
 
 
 class Selection:

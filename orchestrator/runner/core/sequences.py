@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.messages import Order
 from orchestrator.runner.core.queue import Unit
-from orchestrator.worker.ids import module_of
-from orchestrator.worker.protocol import Order
 
 
 def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: bool) -> list[Unit]:

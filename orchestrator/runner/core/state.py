@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.messages import WorkerEvent, unreachable
 from orchestrator.runner.core import events
 from orchestrator.runner.core.actions import (
     Action,
@@ -24,7 +25,6 @@ from orchestrator.runner.core.queue import GroupQueue
 from orchestrator.runner.core.scheduler import Scheduler, StartRequest
 from orchestrator.runner.core.worker import Worker, WorkerPhase
 from orchestrator.runner.job import Options, Progress
-from orchestrator.worker.protocol import WorkerEvent, unreachable
 
 _GRACE_SECONDS = 3  # for fixtures to clean up after an interrupt
 _PREPARING = (CellPhase.BUILDING, CellPhase.SETTING_UP)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from orchestrator.matrix.model import Group
-from orchestrator.worker.outcomes import FAILING, Result
+from orchestrator.protocol.outcomes import FAILING, Result
 
 
 class Tally:

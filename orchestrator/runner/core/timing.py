@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from orchestrator.protocol.choices import Isolate
 from orchestrator.runner.core.history import ModuleTime
-from orchestrator.worker.choices import Isolate
 
 _PYTEST_SECONDS = 0.0005  # what pytest itself spends on a test
 _UNKNOWN_START_SECONDS = 0.3

@@ -5,15 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 
-from orchestrator.runner.core import routing
-from orchestrator.runner.core.actions import Explain, Outbox, Role, Send, Signal
-from orchestrator.runner.core.assignment import Assignment, Batch, Dismissal, Import
-from orchestrator.runner.core.blame import Doing, blame, judge_command, left_behind
-from orchestrator.runner.core.cell import CellRun
-from orchestrator.runner.core.events import WorkerExited
-from orchestrator.runner.core.queue import BATCH_SECONDS, GroupQueue
-from orchestrator.worker.outcomes import FAILING, ProblemKind, Result
-from orchestrator.worker.protocol import (
+from orchestrator.protocol.messages import (
     Abort,
     Attempt,
     Begin,
@@ -24,6 +16,14 @@ from orchestrator.worker.protocol import (
     WorkerEvent,
     unreachable,
 )
+from orchestrator.protocol.outcomes import FAILING, ProblemKind, Result
+from orchestrator.runner.core import routing
+from orchestrator.runner.core.actions import Explain, Outbox, Role, Send, Signal
+from orchestrator.runner.core.assignment import Assignment, Batch, Dismissal, Import
+from orchestrator.runner.core.blame import Doing, blame, judge_command, left_behind
+from orchestrator.runner.core.cell import CellRun
+from orchestrator.runner.core.events import WorkerExited
+from orchestrator.runner.core.queue import BATCH_SECONDS, GroupQueue
 
 # A `timeout` of a second or two suits a test, but not starting Python and importing a suite.
 _LEAST_SECONDS: Mapping[Doing, float] = {

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple, Protocol
 
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
-from orchestrator.runner.logs import Logs
+from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.spawning import new_mark
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import orchestrator
-from orchestrator.runner.logs import Logs
+from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.system.descendants import end_marked
 
 # It costs one bare interpreter while it waits, and imports only if the supervisor was killed.

@@ -14,13 +14,13 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import IO, TYPE_CHECKING
 
+from orchestrator.protocol.messages import STACKS_SIGNAL
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
-from orchestrator.runner.logs import Logs
+from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.spawning import mark_of, marked, spawn_worker
 from orchestrator.runner.system import Launch, descendants
 from orchestrator.runner.system.janitor import Janitor
-from orchestrator.worker.protocol import STACKS_SIGNAL
 
 if TYPE_CHECKING:
     import psutil

@@ -1,7 +1,7 @@
 """Processes on Windows.
 
 Each worker or command runs in a Job Object of its own, which no descendant can leave. Events stand
-in for signals: see `worker/signals.py`.
+in for signals: see `protocol/signals.py`.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ import time
 from collections.abc import Collection, Mapping
 from typing import IO
 
+from orchestrator.protocol.messages import unreachable
+from orchestrator.protocol.signals import EVENTS_VARIABLE, REQUESTS
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
-from orchestrator.runner.logs import Logs
+from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.spawning import mark_of, marked
 from orchestrator.runner.system import Launch, descendants, win32, windows_exits
 from orchestrator.runner.system.janitor import Janitor
-from orchestrator.worker.protocol import unreachable
-from orchestrator.worker.signals import EVENTS_VARIABLE, REQUESTS
 
 assert sys.platform == "win32"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-from ..gauges import size_text
+from ...protocol.outcomes import size_text
 
 _OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 _FULL_BELOW = 0.25  # of the device's memory free, where the size of the request is not known

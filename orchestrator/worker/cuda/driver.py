@@ -12,7 +12,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..gauges import read_file, this_process
+from ...protocol.unpatched import read_file
+from ..gauges import this_process
 
 if TYPE_CHECKING:
     from .api import Driver

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import re
 
+from ...protocol.messages import Facts
 from ..gauges import mapped_files
-from ..protocol import Facts
 from . import driver
 
 _LIBRARY = re.compile(r"/(lib(?:cu(?!rl|ps|rses)|nv(?!idia)|nccl)[\w-]*\.so(?:\.\d+)*)$")

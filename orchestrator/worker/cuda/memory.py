@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Container, Generator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..gauges import Real, this_process
+from ...protocol.unpatched import Real
+from ..gauges import this_process
 from . import allocators, driver
 
 if TYPE_CHECKING:

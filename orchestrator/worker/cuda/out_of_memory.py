@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 
 import pytest
 
-from ..outcomes import Diagnosis, Result
+from ...protocol.outcomes import Diagnosis, Result
 from ..results import error_text, errors_of
 from . import driver, wording
 from .memory import WORTH_NAMING, DeviceMemory

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import re
 import sys
-import time
 
-from ..choices import Sanitizer
+from ...protocol.choices import Sanitizer
+from ...protocol.sanitizer_logs import DEVICE_TOOLS, LOG_NAME, Logs, Report, is_instrumented, parse
+from ...protocol.unpatched import Real
 from ..cuda import driver
-from ..gauges import Real, mapped_files
-from .logs import DEVICE_TOOLS, INSTRUMENTATION, LOG_NAME, Logs, Report, parse
+from ..gauges import mapped_files
 
 _RUNTIME = re.compile(r"/lib(asan|tsan|ubsan|clang_rt)[^/]*$")
-_SLEEP = (time.sleep,)  # in a tuple, where no fake clock finds it
 _PAUSE = 0.05
 _MOST_PAUSES = 100
-
-
-def is_instrumented(path: str, sanitizer: Sanitizer) -> bool:
-    """Whether a program or a library was compiled for one of the host's sanitizers."""
-    try:
-        with Real.File(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return data.find(INSTRUMENTATION[sanitizer]) >= 0
-    except (OSError, ValueError):
-        return False
 
 
 def _has_compute_sanitizer() -> bool:
@@ -79,4 +68,4 @@ class SanitizerWatch:
             if (sizes := self._logs.unread_sizes()) == before:
                 return
             before = sizes
-            _SLEEP[0](_PAUSE)
+            Real.sleep(_PAUSE)

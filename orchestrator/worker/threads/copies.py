@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 
+from ...protocol.outcomes import Result
+from ..compat.pytest_for_copies import Definition
+from ..compat.run_parallel import Test
 from ..cuda import driver
-from ..outcomes import Result
-from ..pytest_internals.for_copies import Definition
 from ..results import COPY_ERRORS
 from .pool import Pool, Task
-from .run_parallel import Test
 from .sharing import for_iteration, separable_in, shared_by_copies
 
 __tracebackhide__ = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from ..pytest_internals.for_copies import is_unittest
+from ..compat.pytest_for_copies import is_unittest
 from .copies import Copies
 from .per_thread import PerThreadCopies
 from .unittest_copies import UnittestCopies

@@ -13,13 +13,13 @@ from typing import Any
 
 import pytest
 
-from ..outcomes import FAILING, Result
-from ..pytest_internals import for_copies as internals
-from ..pytest_internals.for_copies import Definition
-from . import run_parallel
+from ...protocol.outcomes import FAILING, Result
+from ..compat import pytest_for_copies as internals
+from ..compat import run_parallel
+from ..compat.pytest_for_copies import Definition
+from ..compat.run_parallel import Test
 from .copies import Copies
 from .pool import Task
-from .run_parallel import Test
 from .sharing import can_be_per_thread, for_iteration, own_parameters, shared_by_copies
 from .turns import CLOCK, Step, Turns
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 import pytest
 
-from ..choices import Fixtures
-from ..outcomes import Result
-from ..protocol import AboutTest
-from ..pytest_internals import for_copies as internals
+from ...protocol.choices import Fixtures
+from ...protocol.messages import AboutTest
+from ...protocol.outcomes import Result
+from ..compat import pytest_for_copies as internals
+from ..compat.run_parallel import RunParallel, Test
 from ..results import COPY_ERRORS
 from . import run_once, sharing
-from .run_parallel import RunParallel, Test
 
 if TYPE_CHECKING:
     from .copies import Copies

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from ..pytest_internals.for_copies import definitions_of, package_of, parameters_of
+from ..compat.pytest_for_copies import definitions_of, package_of, parameters_of
 
 # Fixtures that serve one caller or change the whole process, by the package that defines them.
 # A suite's own fixture of the same name is another thing.

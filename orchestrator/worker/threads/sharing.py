@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from ..pytest_internals.for_copies import (
+from ..compat import run_parallel
+from ..compat.pytest_for_copies import (
     Definition,
     arguments_of,
     definitions_of,
@@ -17,7 +18,6 @@ from ..pytest_internals.for_copies import (
     package_of,
     parameters_of,
 )
-from . import run_parallel
 
 # Copies never get in each other's way through these.
 _HARMLESS = frozenset(

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import pytest
 
-from ..pytest_internals import for_copies as internals
+from ..compat import pytest_for_copies as internals
+from ..compat.run_parallel import Test
 from .per_thread import PerThreadCopies
 from .pool import Task
-from .run_parallel import Test
 from .turns import Step
 
 __tracebackhide__ = True

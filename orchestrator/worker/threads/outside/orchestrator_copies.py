@@ -6,7 +6,6 @@ It has a folder to itself, because that folder is put on the cell's `PYTHONPATH`
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import json
 import os
 import sys
@@ -17,17 +16,15 @@ from typing import Any
 
 import pytest
 
-_PACKAGE = "_orchestrator_worker"
+_PACKAGE = "_orchestrator"
 _COPIES = pytest.StashKey[Any]()
 
 
 def _from_worker(module: str) -> Any:
     if _PACKAGE not in sys.modules:
-        file = Path(__file__).parents[2] / "__init__.py"
-        spec = importlib.util.spec_from_file_location(_PACKAGE, file)
-        assert spec is not None
-        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"{_PACKAGE}.{module}")
+        sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+        sys.modules[_PACKAGE].__path__ = [str(Path(__file__).parents[3])]
+    return importlib.import_module(f"{_PACKAGE}.worker.{module}")
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -1,0 +1,1 @@
+"""Build local source trees."""

@@ -1,0 +1,1 @@
+"""Lock files, and folders of wheels for hosts with no network."""

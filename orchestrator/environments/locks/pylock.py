@@ -1,0 +1,232 @@
+"""One standard pylock.toml for each environment. Local packages stay out: they are under test."""
+
+from __future__ import annotations
+
+import contextlib
+import email
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator import files
+from orchestrator.environments.builds.installer import build_arguments, build_variables
+from orchestrator.environments.spec import sources
+from orchestrator.environments.spec.recipe import Local, Recipe, locate, resolving_input
+from orchestrator.environments.spec.urls import path_of_url, without_credentials
+from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.tools import Tools
+from orchestrator.errors import CannotRun, UsageError
+from orchestrator.matrix.files import read_pyproject, read_text, read_toml
+from orchestrator.matrix.kinds import Table
+from orchestrator.matrix.model import Cell, bind, secrets_of
+from orchestrator.matrix.project import FOLDER
+
+if TYPE_CHECKING:
+    from packaging.pylock import Package, Pylock
+
+LOCKS = f"{FOLDER}/locks"
+_TOOL = "nox-orchestrator"
+_DRAFT = "pylock.draft-"
+# These are part of a lock's name. It repeats them for the people who read it.
+_BUILD_KEYS = (
+    *("resolution", "prerelease", "refresh", "interpreter"),
+    *("build-env", "config-settings", "build-ignore"),
+)
+_TRIPLES = {
+    "linux": "{}-manylinux_2_39",
+    "macos": "{}-apple-darwin",
+    "windows": "{}-pc-windows-msvc",
+}
+
+
+def lock_path(cell: Cell, root: Path) -> Path:
+    """The same for cells that install the same, on any machine and under any path."""
+    install = bind(cell, Path("."), None).install
+    declared = {
+        key: value for key, value in install._asdict().items() if value not in ((), {}, None)
+    }
+    platform = [cell.axes[axis] for axis in ("os", "arch") if axis in cell.axes]
+    cuda = [f"cu{install.cuda}"] if install.cuda else []
+    name = "-".join([f"py{install.python}", *cuda, *platform, sources.digest(declared)[:6]])
+    return root / LOCKS / f"pylock.{name.replace('.', '')}.toml"
+
+
+def _declared_needs(local: Local) -> object:
+    if local.path.suffix == ".whl":
+        try:
+            with zipfile.ZipFile(local.path) as wheel:
+                name = next(n for n in wheel.namelist() if n.endswith(".dist-info/METADATA"))
+                return email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist")
+        except (zipfile.BadZipFile, StopIteration):
+            raise CannotRun(f"{local.path} is not a whole wheel; build it again") from None
+    if local.path.is_file():
+        return sources.file_digest(local.path)
+    project = read_pyproject(local.path / "pyproject.toml").get("project", {})
+    needs = [project.get(key) for key in ("dependencies", "optional-dependencies")]
+    return [needs, [read_text(path, str(path)) for path in sources.dependency_files(local.path)]]
+
+
+def _inputs(recipe: Recipe, root: Path) -> str:
+    """What the lock's name does not cover: the contents of the files that the matrix names."""
+    groups = [
+        read_pyproject(root / file)["dependency-groups"] for file, _ in recipe.dependency_groups
+    ]
+    needs = [_declared_needs(local) for local in (*recipe.local, *recipe.local_in_files)]
+    # A value from {env:NAME} can change a version. In a URL it is a token, which may rotate.
+    wanted = [one for one in (*recipe.specifiers, *recipe.constraints) if "/" not in one]
+    return sources.digest([sorted(wanted), recipe.file_texts, groups, needs])
+
+
+def read_lock(path: Path) -> Table:
+    try:
+        return read_toml(path, str(path))
+    except UsageError:
+        raise UsageError(f"{path}: is damaged; run `orchestrator lock`") from None
+
+
+def parse_lock(path: Path) -> Pylock:
+    from packaging.pylock import Pylock, PylockValidationError
+
+    table = read_lock(path)
+    # The standard asks for a hash, and uv writes none where an index has none.
+    with contextlib.suppress(TypeError, AttributeError):  # the check below names what is wrong
+        for package in table.get("packages", []):
+            single = (package.get(key) for key in ("sdist", "archive"))
+            for file in filter(None, (*package.get("wheels", []), *single)):
+                file["hashes"] = file.get("hashes") or {"unknown": ""}
+    try:
+        return Pylock.from_dict(table)
+    except PylockValidationError as error:
+        raise UsageError(f"{path}: is damaged ({error}); run `orchestrator lock`") from None
+
+
+def is_ours(path: Path) -> bool:
+    """A lock that this package wrote. A draft belongs to a command that may still be running."""
+    if path.name.startswith(_DRAFT):
+        return False
+    return f"[tool.{_TOOL}]" in path.read_text(encoding="utf-8", errors="replace")
+
+
+def why_stale(cell: Cell, recipe: Recipe, root: Path) -> str | None:
+    path = lock_path(cell, root)
+    name = path.relative_to(root).as_posix()
+    if not path.is_file():
+        return f"{name} is missing: the cell is new or its install keys changed"
+    if read_lock(path).get("tool", {}).get(_TOOL, {}).get("inputs") != _inputs(recipe, root):
+        return f"{name} is stale: a dependency, a requirement file or a pyproject.toml changed"
+    return None
+
+
+def locked(cell: Cell, recipe: Recipe, root: Path) -> Recipe:
+    if reason := why_stale(cell, recipe, root):
+        raise UsageError(f"{cell.id}: {reason}; run `orchestrator lock`")
+    return recipe._replace(lock=lock_path(cell, root))
+
+
+def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bool = False) -> None:
+    """Pins that the file already has are kept where they still fit, unless `upgrade` is set."""
+    import tomlkit
+
+    from orchestrator.environments.uv import toolkit
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{_DRAFT}{os.urandom(4).hex()}.toml")
+    wanted = files.state_folder(tools.root) / f"{draft.stem}.in"
+    target = _target(cell, recipe, tools)
+
+    def resolve(held: Recipe) -> None:
+        args, constraints = resolving_input(held)
+        args += [*target, *build_arguments(recipe), *recipe.requirement_files]
+        args += [f"--upgrade-package={name}" for name in recipe.refresh]
+        command = ["pip", "compile", "-q", "--no-header", f"--output-file={draft}", str(wanted)]
+        env = build_variables(recipe, tools.root)
+        tools.uv([*command, *args], f"lock {cell.id}", stdin=constraints, env=env)
+
+    try:
+        lines = [*recipe.specifiers, *(one.line() for one in recipe.local)]
+        wanted.write_text("\n".join(lines), encoding="utf-8")
+        if path.exists() and not upgrade and not _is_damaged(path):
+            draft.write_bytes(path.read_bytes())
+        toolkit.holding(recipe, tools, resolve)
+        lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
+    finally:
+        draft.unlink(missing_ok=True)
+        wanted.unlink(missing_ok=True)
+    under_test = {one.path for one in (*recipe.local, *recipe.local_in_files)}
+    for index, package in reversed(list(enumerate(lock["packages"]))):
+        if local_path(package, path) in under_test:
+            del lock["packages"][index]
+    with files.writing(path) as file:
+        file.write(_fit_to_commit(tomlkit.dumps(lock), cell, path, tools.root).rstrip())
+        file.write(f'\n\n[tool.{_TOOL}]\ninputs = "{_inputs(recipe, tools.root)}"\n')
+        settings = {key: cell.settings[key] for key in _BUILD_KEYS if cell.settings.get(key)}
+        if settings:
+            text = tomlkit.dumps({"tool": {_TOOL: {"settings": settings}}})
+            file.write(f"\n{without_credentials(text)}")
+
+
+def _fit_to_commit(text: str, cell: Cell, lock: Path, root: Path) -> str:
+    """With no secret, and no path that holds only in this clone."""
+
+    def relative(found: re.Match[str]) -> str:
+        path = files.relative(path_of_url(found[1]), lock.parent)
+        return f"path = {json.dumps(path, ensure_ascii=False)}"
+
+    text = re.sub(rf'url = "({re.escape(root.as_uri())}/[^"]*)"', relative, text)
+    text = without_credentials(text)
+    secrets = secrets_of(cell, os.environ)
+    for url in (one for one in (*cell.install.deps, *cell.install.indexes) if "://" in one):
+        for value, name in secrets.items():
+            is_in_url = name in url and re.search(rf'://[^"]*{re.escape(value)}', text)
+            if is_in_url and len(value) >= 8:
+                raise UsageError(
+                    f"{cell.id}: the lock would hold the value of {name}; "
+                    "give the token as the URL's password, or in ~/.netrc"
+                )
+    return text
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        return "packages" not in read_lock(path)
+    except UsageError:
+        return True
+
+
+def _target(cell: Cell, recipe: Recipe, tools: Tools) -> list[str]:
+    # Only an interpreter can tell uv that the build is free-threaded.
+    is_here = recipe.interpreter and locate(recipe.interpreter, tools.root)
+    interpreter = interpreters.obtain(recipe.python, tools, recipe.interpreter if is_here else None)
+    args = ["--python", interpreter.executable, "--python-version", cell.python.number]
+    if "os" in cell.axes and "arch" in cell.axes:
+        arch = cell.axes["arch"]
+        return [*args, "--python-platform", _TRIPLES[cell.axes["os"]].format(arch)]
+    return [*args, "--universal"]  # such a cell runs wherever it is started
+
+
+def local_path(package: Table, lock: Path) -> Path | None:
+    written = (package.get("directory") or package.get("archive") or {}).get("path")
+    return Path(os.path.normpath(lock.parent / written)) if written is not None else None
+
+
+def _as_requirement(package: Package, lock: Path) -> str:
+    marker = f" ; {package.marker}" if package.marker else ""
+    if package.directory:
+        folder = Path(os.path.normpath(lock.parent / package.directory.path))
+        if package.directory.editable:
+            return f"-e {folder.as_uri()}{marker}"
+        return f"{package.name} @ {folder.as_uri()}{marker}"
+    version = f"=={package.version}" if package.version else ""
+    hashes = [wheel.hashes.get("sha256") for wheel in package.wheels or ()]
+    # A wheel that `download` built from an sdist has a hash of its own.
+    checked = hashes if all(hashes) and not package.sdist else []
+    options = "".join(f" --hash=sha256:{value}" for value in checked)
+    return re.sub(r"\s+", " ", f"{package.name}{version}{marker}{options}")
+
+
+def as_requirements(path: Path) -> str:
+    """The lock's pins and hashes without its URLs, for a host that has only a wheel folder."""
+    return "\n".join(_as_requirement(package, path) for package in parse_lock(path).packages)

@@ -1,0 +1,1 @@
+"""What an environment must hold, and the fingerprint that names it."""

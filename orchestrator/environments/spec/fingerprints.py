@@ -1,0 +1,93 @@
+"""The fingerprint that names an environment.
+
+It covers all that goes in except the contents of local packages, which are replaced in place.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.spec import sources
+from orchestrator.environments.spec.recipe import Recipe, locate
+from orchestrator.environments.spec.requirement_files import read_nested
+from orchestrator.environments.spec.urls import is_url, path_of_url
+from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.matrix.files import read_pyproject
+
+
+class EnvironmentSpec(NamedTuple):
+    """A recipe with its fingerprint, and the folder that is named after it."""
+
+    recipe: Recipe
+    inputs: dict[str, str]  # a digest of each part, under the name that explains a rebuild
+    folder: Path
+    uv: UvSettings  # with `build-env` among its variables
+    build_settings: str  # these two are the parts that decide what a local package's wheel is
+    build_tools: str
+
+    @property
+    def is_offline(self) -> bool:
+        return self.uv.is_offline or self.recipe.wheel_folder is not None
+
+
+def folder_name(python: str, inputs: object) -> str:
+    return f"py{python}-{sources.digest(inputs)}"
+
+
+def local_indexes(recipe: Recipe, uv: UvSettings) -> list[Path]:
+    """The folders of wheels that stand beside the indexes."""
+    written = (*recipe.indexes, *recipe.indexes_in_files)
+    urls = [path_of_url(one) for one in written if one.startswith("file:")]
+    return [*(uv.root / one for one in written if not is_url(one)), *urls, *uv.wheel_folders]
+
+
+def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSpec:
+    root = uv.root
+    named_by_uv: dict[str, str] = {}
+    for path in uv.requirement_files:
+        read_nested(path, root, "uv's variables", named_by_uv)
+    # A shared file system may serve machines of several kinds.
+    machine = os.uname().machine if hasattr(os, "uname") else ""
+    interpreter = recipe.interpreter and locate(recipe.interpreter, root)
+    settings = {
+        "the interpreter": interpreter and os.path.realpath(interpreter),
+        "build-env": dict(recipe.build_env),
+        "config-settings": dict(recipe.config_settings),
+    }
+    tools: dict[str, object] = {
+        "the platform": [sys.platform, machine],
+        "the indexes": [[*recipe.indexes, *recipe.indexes_in_files], recipe.wheel_folder],
+        "uv's settings": uv.deciding,
+        **named_by_uv,
+    }
+    parts: dict[str, object] = {
+        "the Python version": [recipe.python, bool(recipe.interpreter)],
+        "the dependencies": [sorted(recipe.specifiers), recipe.requirement_files, recipe.exact],
+        "the constraints": sorted(recipe.constraints),
+        "the local packages": [sorted(recipe.local), recipe.local_in_files],
+        "resolution": recipe.resolution,
+        "prerelease": recipe.prerelease,
+        "refresh": sorted(recipe.refresh),
+        "build-ignore": sorted(recipe.build_ignore),
+        **settings,
+        **tools,
+        **dict(recipe.file_texts),
+    }
+    for file, name in recipe.dependency_groups:
+        pyproject = read_pyproject(root / file)
+        tables = [pyproject["dependency-groups"], pyproject.get("tool", {}).get("uv")]
+        parts[f"the dependency group {name} of {file}"] = tables
+    for folder in filter(None, (*local_indexes(recipe, uv), recipe.wheel_folder)):
+        parts[f"the contents of {files.relative(folder, root)}"] = sources.listing_digest(folder)
+    if recipe.lock:
+        parts["the lock"] = sources.file_digest(recipe.lock)
+    inputs = {name: sources.digest(value) for name, value in parts.items()}
+    name = folder_name(recipe.python, inputs)
+    if not uv.isolates_builds:  # then a build uses this very environment's packages
+        settings["environment"] = name
+    digests = sources.digest(settings), sources.digest(tools)
+    return EnvironmentSpec(recipe, inputs, environments / name, uv, *digests)

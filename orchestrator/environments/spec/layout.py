@@ -1,0 +1,89 @@
+"""What lies where in an environment's folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.spec.recipe import Local, normal_name
+from orchestrator.environments.spec.urls import path_of_url
+
+MANIFEST = "orchestrator-environment.json"
+OWNER = "orchestrator-owner"  # written first: it marks the folder as ours, and names the project
+
+
+class Distribution(NamedTuple):
+    """An installed package."""
+
+    name: str
+    version: str
+    info: Path  # its .dist-info folder
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Its direct_url.json, which only packages that came from no index have."""
+        return files.read_json_table(self.info / "direct_url.json")
+
+    @property
+    def local(self) -> Local | None:
+        """The folder or archive on this machine that it was installed from."""
+        origin = self.origin
+        if not origin.get("url", "").startswith("file:") or "vcs_info" in origin:
+            return None
+        path = path_of_url(origin["url"])
+        if "dir_info" not in origin:
+            return Local(path)
+        is_editable = origin["dir_info"].get("editable", False)
+        return Local(path / origin.get("subdirectory", ""), editable=is_editable)
+
+    @property
+    def needs(self) -> list[str]:
+        """The lines of its metadata that say what must be installed with it."""
+        text = (self.info / "METADATA").read_text(encoding="utf-8", errors="replace")
+        headers = text.partition("\n\n")[0].splitlines()
+        return sorted(line for line in headers if line.startswith("Requires-"))
+
+    @property
+    def paths(self) -> list[str]:
+        """Its files without bytecode, each written from the folder that holds `info`."""
+        import csv
+
+        with (self.info / "RECORD").open(encoding="utf-8", newline="") as record:
+            paths = [row[0].replace("\\", "/") for row in csv.reader(record) if row]
+        return sorted(path for path in paths if "__pycache__/" not in path)
+
+
+def python_in(folder: Path) -> Path:
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def site_packages(folder: Path) -> list[Path]:
+    pattern = "Lib/site-packages" if os.name == "nt" else "lib/python*/site-packages"
+    return [site for site in folder.glob(pattern) if not site.parent.is_symlink()]
+
+
+def info_folders(folder: Path) -> list[str]:
+    """The name of each .dist-info folder, which holds a package's name and version."""
+    entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
+    return sorted(entry for entry in entries if entry.endswith(".dist-info"))
+
+
+def distributions(folder: Path) -> dict[str, Distribution]:
+    found = {}
+    for site in site_packages(folder):
+        for info in sorted(site.glob("*.dist-info")):
+            name, _, version = info.stem.rpartition("-")
+            found[normal_name(name)] = Distribution(normal_name(name), version, info)
+    return found
+
+
+def interpreter_stamp(folder: Path, base: str) -> list[object] | None:
+    """`base` is the interpreter that made the environment: on Windows `python` only launches it."""
+    try:
+        statuses = [python_in(folder).stat(), os.stat(base)]
+    except OSError:
+        return None
+    # The folder's own path counts because scripts in it have that path written into them.
+    return [str(folder), *([status.st_size, int(status.st_mtime)] for status in statuses)]

@@ -1,0 +1,250 @@
+"""What a cell installs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.spec.requirement_files import lines_of, read_nested
+from orchestrator.environments.spec.urls import is_url
+from orchestrator.errors import CannotRun, UsageError, suggest
+from orchestrator.matrix.files import read_pyproject
+from orchestrator.matrix.model import Cell, written_in
+
+# The worker leans on how these two behave inside, so their versions are bounded.
+IMPLIED = ("pytest>=8.4,<10", "pytest-run-parallel>=0.10,<0.11")
+_INDEX = re.compile(r"(?:-f|--find-links)[\s=]*(.+)|(?:-i|--(?:extra-)?index-url)[\s=]*(.+)")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+
+
+class Local(NamedTuple):
+    """A folder, a wheel or an sdist on this machine."""
+
+    path: Path
+    extras: str = ""  # with its brackets
+    editable: bool = False
+
+    def arguments(self) -> list[str]:
+        return [*(["--editable"] if self.editable else []), f"{self.path}{self.extras}"]
+
+    def line(self) -> str:
+        """As a line of a requirement file."""
+        return f"{'-e ' if self.editable else ''}{self.path.as_uri()}{self.extras}"
+
+    @property
+    def source(self) -> Local:
+        """Without the extras, which do not change what is built."""
+        return self._replace(extras="")
+
+
+class Recipe(NamedTuple):
+    """All that goes into an environment, with paths checked and wheel globs chosen from."""
+
+    python: str
+    specifiers: tuple[str, ...] = ()
+    local: tuple[Local, ...] = ()
+    requirement_files: tuple[str, ...] = ()
+    dependency_groups: tuple[tuple[str, str], ...] = ()  # (file, name)
+    constraints: tuple[str, ...] = ()  # lines of a constraints file
+    indexes: tuple[str, ...] = ()
+    file_texts: tuple[tuple[str, str], ...] = ()  # every requirement file, nested ones too
+    local_in_files: tuple[Local, ...] = ()
+    indexes_in_files: tuple[str, ...] = ()
+    exact: bool = False  # install just what is named, and none of its dependencies
+    lock: Path | None = None
+    wheel_folder: Path | None = None  # in place of every index
+    cuda_minor: str | None = None  # such as "12.6", where the cell names one
+    interpreter: str | None = None
+    build_env: Mapping[str, str] = MappingProxyType({})
+    config_settings: Mapping[str, list[str]] = MappingProxyType({})
+    build_ignore: tuple[str, ...] = ()
+    resolution: str | None = None
+    prerelease: str | None = None
+    refresh: tuple[str, ...] = ()
+    refresh_all: bool = False  # --refresh
+    no_build: bool = False  # --no-build
+
+    @property
+    def lines_in_files(self) -> list[str]:
+        return [line for _, text in self.file_texts for line in lines_of(text)]
+
+
+def as_local(text: str, root: Path) -> Local | None:
+    path, editable = re.subn(r"^(?:-e|--editable)[\s=]+", "", text)
+    extras = found[0] if (found := re.search(r"\[[\w\s,.-]*\]$", path)) else ""
+    path = path.removesuffix(extras)
+    if "://" in path or path.startswith("-") or re.match(r"[\w.-]+\s*(\[.*\])?\s*[@;<>=!~]", path):
+        return None
+    has_folder = "/" in path or os.sep in path
+    if not (editable or path.startswith(".") or has_folder or path.endswith(_ARCHIVES)):
+        return None
+    return Local(Path(os.path.normpath(root / path)), extras, bool(editable))
+
+
+def _existing(local: Local, cell: Cell, root: Path) -> list[Local]:
+    if local.path.exists():
+        return [local]
+    written = files.relative(local.path, root)
+    if not any(character in written for character in "*?["):
+        raise UsageError(f"{written_in(cell, 'deps')}: {written} does not exist; correct the path")
+    import glob
+
+    from orchestrator.environments.spec.wheel_tags import best_wheels
+
+    found = [Path(name).as_posix() for name in glob.glob(written, root_dir=root, recursive=True)]
+    if chosen := best_wheels(found, cell.axes):
+        return [local._replace(path=Path(os.path.normpath(root / name))) for name in chosen]
+    instead = f"only {', '.join(sorted(found)[:5])}" if found else "no file"
+    raise CannotRun(
+        f"{written_in(cell, 'deps')}: no wheel for Python {cell.axes['python']}: "
+        f"{written} matches {instead}; build one first"
+    )
+
+
+def _dependency_group(written: str, cell: Cell, root: Path) -> tuple[str, str]:
+    file, _, name = written.rpartition(":")
+    file = file or "pyproject.toml"
+    known = read_pyproject(root / file).get("dependency-groups", {})
+    if not _is_among(name, known):
+        where = written_in(cell, "dependency-groups")
+        raise UsageError(f"{where}: {file} has no group {name!r}; {suggest(name, known)}")
+    return file, name
+
+
+def normal_name(name: str) -> str:
+    from packaging.utils import canonicalize_name  # slow to import, and a warm run needs none
+
+    return canonicalize_name(name)
+
+
+def _is_among(name: str, known: Iterable[str]) -> bool:
+    return name in known or normal_name(name) in map(normal_name, known)
+
+
+def _the_project(cell: Cell, root: Path) -> list[Local]:
+    install = cell.install
+    pyproject = read_pyproject(root / "pyproject.toml")
+    project = pyproject.get("project")
+    package = install.package or ("editable" if project else "none")
+    if package == "none":
+        if install.extras and not install.package:
+            raise UsageError(
+                f"{written_in(cell, 'extras')}: no package to take them from; "
+                'add package = "editable" or "wheel"'
+            )
+        return []
+    if not pyproject and not (root / "setup.py").exists():
+        where = written_in(cell, "package")
+        raise UsageError(f'{where}: the root has no pyproject.toml or setup.py; use "none"')
+    if project and "optional-dependencies" not in project.get("dynamic", []):
+        known = project.get("optional-dependencies", {})
+        for extra in install.extras:
+            if not _is_among(extra, known):
+                where = written_in(cell, "extras")
+                raise UsageError(f"{where}: the project has no {extra!r}; {suggest(extra, known)}")
+    extras = f"[{','.join(install.extras)}]" if install.extras else ""
+    return [Local(root, extras, package == "editable")]
+
+
+def recipe_for(cell: Cell, root: Path) -> Recipe:
+    """The recipe of a bound cell. It reads the project's files, and runs nothing."""
+    install = cell.install
+    specifiers, local = list(IMPLIED), _the_project(cell, root)
+    for dependency in install.deps:
+        if found := as_local(dependency, root):
+            local += _existing(found, cell, root)
+        else:
+            specifiers.append(dependency)
+    if isinstance(install.bindings, str):
+        is_bare = install.bindings[0] in "<>=!~"
+        specifiers.append(f"cuda-bindings{install.bindings}" if is_bare else install.bindings)
+    elif install.bindings and install.cuda:
+        specifiers.append(f"cuda-bindings=={cell.cuda_major}.*")
+
+    texts: dict[str, str] = {}
+    for name in install.requirements:
+        where = written_in(cell, "requirements")
+        if is_url(name):
+            raise UsageError(
+                f"{where}: a URL cannot be fingerprinted; save the file in the project"
+            )
+        read_nested(root / name, root, where, texts)
+    for index in install.indexes:
+        if not (is_url(index) or "{env:" in index or (root / index).is_dir()):
+            where = written_in(cell, "indexes")
+            raise UsageError(f"{where}: {index} is neither a URL nor a folder; correct it")
+    lines = [line for text in texts.values() for line in lines_of(text)]
+    mentioned = (as_local(line.partition(";")[0].strip(), root) for line in lines)
+    constraints, cuda_minor = [], None
+    if install.cuda and "." in install.cuda:
+        cuda_minor = ".".join(install.cuda.split(".")[:2])
+        constraints.append(f"cuda-toolkit=={cuda_minor}.*")
+    for name in install.refresh:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
+            where = written_in(cell, "refresh")
+            raise UsageError(f"{where}: {name!r} is not a package's name; versions go in `deps`")
+    for constraint in install.constraints:
+        is_file = not re.search(r"[<>=@]|://", constraint)
+        if is_file:
+            read_nested(root / constraint, root, written_in(cell, "constraints"), texts)
+        constraints.append(f"-c {constraint}" if is_file or is_url(constraint) else constraint)
+    return Recipe(
+        python=install.python,
+        specifiers=tuple(dict.fromkeys(specifiers)),
+        local=tuple(local),
+        requirement_files=install.requirements,
+        dependency_groups=tuple(
+            _dependency_group(written, cell, root) for written in install.dependency_groups
+        ),
+        constraints=tuple(constraints),
+        indexes=install.indexes,
+        file_texts=tuple(texts.items()),
+        local_in_files=tuple(one for one in mentioned if one and one.path.exists()),
+        indexes_in_files=tuple(_indexes_in(texts, root)),
+        cuda_minor=cuda_minor,
+        interpreter=install.interpreter,
+        build_env=install.build_env,
+        config_settings=install.config_settings,
+        build_ignore=install.build_ignore,
+        resolution=install.resolution,
+        prerelease=install.prerelease,
+        refresh=install.refresh,
+    )
+
+
+def _indexes_in(texts: dict[str, str], root: Path) -> Iterator[str]:
+    for name, text in texts.items():
+        for found in filter(None, map(_INDEX.fullmatch, lines_of(text))):
+            folder, index = found.groups("")
+            beside = Path(name).parent / folder
+            if index or not is_url(folder):
+                yield index or (beside.as_posix() if (root / beside).is_dir() else folder)
+
+
+def locate(interpreter: str, root: Path) -> str | None:
+    """The program that the key `interpreter` names: a path from the root, or a command."""
+    import shutil
+
+    is_path = bool(os.path.dirname(interpreter))
+    return shutil.which(str(root / os.path.expanduser(interpreter)) if is_path else interpreter)
+
+
+def index_arguments(recipe: Recipe) -> list[str]:
+    if recipe.wheel_folder:
+        return ["--no-index", "--offline", "--find-links", recipe.wheel_folder.as_uri()]
+    return [f"--{'index' if is_url(one) else 'find-links'}={one}" for one in recipe.indexes]
+
+
+def resolving_input(recipe: Recipe) -> tuple[list[str], str]:
+    """uv's arguments for resolving, and the constraints for its standard input."""
+    args = [f"--group={file}:{name}" for file, name in recipe.dependency_groups]
+    args += [f"--resolution={recipe.resolution}"] if recipe.resolution else []
+    args += [f"--prerelease={recipe.prerelease}"] if recipe.prerelease else []
+    # uv splits a constraint file's path at spaces, so these go by standard input.
+    args += ["--constraint", "-"] if recipe.constraints else []
+    return args, "\n".join(recipe.constraints)

@@ -1,0 +1,137 @@
+"""The user's own uv settings, as far as they decide what is installed or may be downloaded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator.environments.spec.urls import is_url, path_of_url
+from orchestrator.errors import UsageError
+from orchestrator.matrix.files import read_pyproject, read_toml
+from orchestrator.matrix.kinds import Table
+
+# These say how uv works or whom it logs in as. Any other may change what it installs.
+_HARMLESS = (
+    r"(NO_)?CACHE(_DIR)?|OFFLINE|LINK_MODE|COMPILE_BYTECODE.*|CONCURRENT_.*|HTTP_.*|.*_TIMEOUT"
+    r"|(NO_)?(MANAGED|SYSTEM)_PYTHON|PYTHON.*|TOOL_.*|PUBLISH_.*|PROJECT_ENVIRONMENT|INSTALL_DIR"
+    r"|NO_PROGRESS|NO_WRAP|LOG_.*|RUN_.*|INTERNAL_.*|FROZEN|LOCKED|NO_SYNC|REQUIRED_VERSION"
+    r"|INDEX_.*_(USERNAME|PASSWORD)|.*_TOKEN|KEYRING_PROVIDER|NATIVE_TLS|SYSTEM_CERTS|VENV_.*"
+)
+_NAMING_FILES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_BUILD_CONSTRAINT", "UV_EXCLUDE")
+
+
+def _is_harmless(setting: str) -> bool:
+    return re.fullmatch(_HARMLESS, setting.upper().replace("-", "_")) is not None
+
+
+def _is_on(value: str | None) -> bool:
+    return (value or "").lower() in ("1", "true", "yes", "on")
+
+
+def _settings_in(folder: Path) -> list[Table]:
+    own = folder / "uv.toml"
+    tables = [read_toml(own, str(own))] if own.is_file() else []
+    tool = read_pyproject(folder / "pyproject.toml").get("tool", {})
+    return [*tables, tool["uv"]] if "uv" in tool else tables
+
+
+def _project_tables(root: Path) -> list[Table]:
+    """uv takes the nearest folder that has settings, and the root of its workspace."""
+    found = _settings_in(root)
+    for folder in root.parents:
+        with contextlib.suppress(UsageError, OSError):  # not this project's to mend
+            tables = _settings_in(folder)
+            if not found or any("workspace" in table for table in tables):
+                found += tables
+    return found
+
+
+class UvSettings(NamedTuple):
+    """What uv reads when it starts in `root` with `environ`."""
+
+    root: Path
+    environ: Mapping[str, str]
+    tables: list[Table]  # the strongest first
+
+    @classmethod
+    def read(cls, root: Path, environ: Mapping[str, str]) -> UvSettings:
+        tables: list[Table]
+        if named := environ.get("UV_CONFIG_FILE"):
+            tables, paths = [], [root / named]
+        elif _is_on(environ.get("UV_NO_CONFIG")):
+            tables, paths = [], []
+        else:
+            user = environ.get("APPDATA" if os.name == "nt" else "XDG_CONFIG_HOME")
+            system = environ.get("PROGRAMDATA" if os.name == "nt" else "XDG_CONFIG_DIRS")
+            folders = [user or os.path.expanduser("~/.config")]
+            folders += [*(system or "/etc/xdg").split(os.pathsep), "/etc"]
+            tables, paths = _project_tables(root), [Path(one, "uv/uv.toml") for one in folders]
+        tables += [read_toml(path, str(path)) for path in paths if os.path.isfile(path)]
+        return cls(root, environ, tables)
+
+    def _values(self, key: str) -> Iterator[Any]:
+        for table in self.tables:
+            for own in (table.get("pip"), table):
+                if isinstance(own, dict) and key in own:
+                    yield own[key]
+
+    def get(self, key: str) -> Any:
+        return next(self._values(key), None)
+
+    @property
+    def deciding(self) -> list[object]:
+        """The variables and settings that can change what is installed."""
+        variables = {
+            name: value
+            for name, value in self.environ.items()
+            if name.startswith("UV_") and not _is_harmless(name[3:])
+        }
+        tables = ({k: v for k, v in table.items() if not _is_harmless(k)} for table in self.tables)
+        return [variables, *filter(None, tables)]
+
+    @property
+    def requirement_files(self) -> list[Path]:
+        """The files of constraints and overrides that variables name."""
+        words = (word for name in _NAMING_FILES for word in self.environ.get(name, "").split())
+        return [self.root / word for word in words if os.path.isfile(self.root / word)]
+
+    @property
+    def wheel_folders(self) -> list[Path]:
+        written = self.environ.get("UV_FIND_LINKS", "").split(",")
+        for value in self._values("find-links"):
+            written += map(str, value) if isinstance(value, list) else []
+        found = []
+        for one in filter(None, written):
+            # A settings file's paths start at its own folder, which may lie above the root.
+            paths = [path_of_url(one)] if one.startswith("file:") else []
+            if not is_url(one):
+                paths = [folder / one for folder in (self.root, *self.root.parents)]
+            found += [path for path in paths if os.path.isdir(path)][:1]
+        return found
+
+    @property
+    def isolates_builds(self) -> bool:
+        keys = ("no-build-isolation", "no-build-isolation-package")
+        return not (_is_on(self.environ.get("UV_NO_BUILD_ISOLATION")) or any(map(self.get, keys)))
+
+    @property
+    def is_offline(self) -> bool:
+        return _is_on(self.environ.get("UV_OFFLINE")) or self.get("offline") is True
+
+
+def what_forbids_downloads(root: Path) -> str | None:
+    for name in ("UV_OFFLINE", "CONDA_OFFLINE"):
+        if _is_on(os.environ.get(name)):
+            return name
+    for name in ("UV_PYTHON_DOWNLOADS", "NOX_DOWNLOAD_PYTHON"):
+        if os.environ.get(name, "").lower() in ("never", "manual", "false", "0"):
+            return name
+    settings = UvSettings.read(root, os.environ)
+    for key, forbidding in (("offline", (True,)), ("python-downloads", ("never", "manual"))):
+        if settings.get(key) in forbidding:
+            return f"uv's setting `{key}`"
+    return None

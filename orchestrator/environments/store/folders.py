@@ -1,0 +1,281 @@
+"""Environments on disk, one folder for each fingerprint."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.builds.attempts import Attempts
+from orchestrator.environments.spec import layout, sources
+from orchestrator.environments.spec.fingerprints import EnvironmentSpec as EnvironmentSpec
+from orchestrator.environments.spec.fingerprints import folder_name, spec_of
+from orchestrator.environments.spec.recipe import Recipe
+from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.environments.store.manifest import Manifest
+from orchestrator.environments.uv.tools import Tools
+from orchestrator.errors import CannotRun
+
+if TYPE_CHECKING:
+    from orchestrator.environments.builds.wheels import Survey
+
+_COPY = "+"  # between a folder's name and the number of a copy
+
+
+class Environment(NamedTuple):
+    """A virtual environment that is ready, with what the record says about it."""
+
+    folder: Path
+    packages: dict[str, str]
+    sources: dict[str, str]
+    builds: dict[str, str]  # a digest for each package that was built or came from a local wheel
+    notices: tuple[str, ...] = ()
+
+    @property
+    def python(self) -> Path:
+        return layout.python_in(self.folder)
+
+    def activate(self, environ: Mapping[str, str]) -> dict[str, str]:
+        active = {name: value for name, value in environ.items() if name != "PYTHONHOME"}
+        active["PATH"] = os.pathsep.join([str(self.python.parent), *os.get_exec_path(environ)])
+        active["VIRTUAL_ENV"] = str(self.folder)
+        return active
+
+
+def original_of(folder: Path) -> Path:
+    """An environment is never changed while another run uses it; a copy is built beside it."""
+    return folder.with_name(folder.name.partition(_COPY)[0])
+
+
+def _with_copies(folder: Path) -> list[Path]:
+    return [folder, *sorted(folder.parent.glob(f"{folder.name}{_COPY}*"))]
+
+
+def remove(folder: Path) -> bool:
+    """Delete an environment, if it is ours and nobody is building or using it."""
+    from filelock import FileLock, Timeout
+
+    if not (folder / layout.OWNER).is_file():
+        return False
+    try:
+        with FileLock(f"{original_of(folder)}.lock", blocking=False):
+            if not _claim(folder):
+                return False
+            (folder / layout.MANIFEST).unlink(missing_ok=True)
+            files.remove_tree(folder)
+    except Timeout:
+        return False
+    return True
+
+
+def _claim(folder: Path) -> bool:
+    """Under the lock: keep new users off an environment, unless it has one already."""
+    if files.is_in_use(folder):
+        return False
+    if manifest := Manifest.read(folder):
+        # A user marks the folder and then reads the manifest, so one of us sees the other.
+        manifest._replace(is_updating=True).write(folder)
+        if files.is_in_use(folder):
+            manifest.write(folder)
+            return False
+    return True
+
+
+def _use(folder: Path, manifest: Manifest, *notices: str) -> Environment | None:
+    try:
+        files.mark_in_use(folder)
+    except FileNotFoundError:
+        return None
+    if Manifest.read(folder) != manifest:
+        files.release(folder)
+        return None
+    said = (*manifest.notices, *notices)
+    return Environment(folder, manifest.packages, manifest.sources, manifest.builds, said)
+
+
+class Store:
+    """A project's environments, for one run: it finds the one for a recipe, or builds it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        shared = os.environ.get("ORCHESTRATOR_ENVS")
+        self.folder = Path(shared).resolve() if shared else root / files.STATE_FOLDER / "envs"
+        self._survey: Survey | None = None  # reads each tree once, however many cells install it
+        self._uv_settings: dict[str, UvSettings] = {}
+        self._attempts = Attempts(set(), {})
+
+    def spec(self, recipe: Recipe) -> EnvironmentSpec:
+        if (key := repr(recipe.build_env)) not in self._uv_settings:
+            self._uv_settings[key] = UvSettings.read(self.root, {**os.environ, **recipe.build_env})
+        return spec_of(recipe, self._uv_settings[key], self.folder)
+
+    def _last_built(self, cell_id: str) -> Path:
+        return files.state_folder(self.root, "built") / f"{cell_id}.json"
+
+    def note_use(self, spec: EnvironmentSpec, cell_id: str) -> None:
+        """Make the spec the cell's last build. A replay or a stale build is not the cell's own."""
+        if spec.recipe.exact or spec.recipe.no_build:
+            return
+        if self.last_inputs(cell_id) != spec.inputs:
+            files.write_json(self._last_built(cell_id), {"parts": spec.inputs})
+
+    def last_inputs(self, cell_id: str) -> dict[str, str]:
+        """The parts of the fingerprint of the cell's last build."""
+        inputs: dict[str, str] = files.read_json_table(self._last_built(cell_id)).get("parts", {})
+        return inputs
+
+    def _trees(self) -> Survey:
+        from orchestrator.environments.builds.wheels import Survey
+
+        if not (survey := self._survey):
+            survey = self._survey = Survey(self.root)
+        return survey
+
+    def _stale(self, manifest: Manifest, spec: EnvironmentSpec) -> dict[str, str]:
+        """The local packages that are not what their sources are now, each with the reason."""
+        stale = {}
+        for name, (path, stamp) in manifest.archives.items():
+            if sources.stamp(Path(path)) != stamp:
+                stale[name] = f"the contents of {files.relative(path, self.root)} changed"
+        for name, (path, folder) in manifest.trees.items():
+            if reason := self._trees().why_stale(Path(path), Path(folder), spec):
+                stale[name] = reason
+        if manifest.is_updating:
+            names = (*manifest.archives, *manifest.trees)
+            return dict.fromkeys(names, "the last build did not finish") | stale
+        return stale
+
+    def _reasons(self, spec: EnvironmentSpec, folder: Path) -> Iterator[str]:
+        if not (manifest := Manifest.read(folder)):
+            yield "the last build did not finish" if folder.exists() else "it is new"
+            return
+        yield from filter(None, [manifest.damage(folder)])
+        yield from self._stale(manifest, spec).values()
+        if manifest.is_updating:
+            yield "the last build did not finish"
+
+    def _why_refresh(self, spec: EnvironmentSpec, folder: Path) -> str | None:
+        if folder in self._attempts.made:
+            return None
+        if spec.recipe.refresh_all:
+            return "--refresh"
+        if spec.recipe.refresh and not (spec.recipe.lock or spec.is_offline):
+            return f"`refresh` names {sources.some(list(spec.recipe.refresh))}"
+        return None
+
+    def why_unusable(self, spec: EnvironmentSpec) -> str | None:
+        return next(self._reasons(spec, spec.folder), None)
+
+    def ready(self, spec: EnvironmentSpec) -> Environment | None:
+        """The environment, if it needs no build. The caller releases its folder after use."""
+        for folder in _with_copies(spec.folder):
+            manifest = Manifest.read(folder)
+            if not manifest or self._why_refresh(spec, folder):
+                continue
+            if not any(self._reasons(spec, folder)):
+                return _use(folder, manifest, *_refresh_notices(spec))
+        return None
+
+    def provide(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
+        """As `ready`, after a build if one is needed. Runs at the same time build once."""
+        if spec.recipe.no_build:
+            return self._as_it_is(spec, cell_id)
+        if environment := self.ready(spec):
+            return environment
+        from filelock import FileLock
+
+        files.state_folder(self.root)  # which hides what is below it from git
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{spec.folder}.lock"):
+            self._survey = None  # another build may have changed the trees meanwhile
+            environment = self.ready(spec) or self._build(spec, cell_id, tools)
+        self.note_use(spec, cell_id)
+        return environment
+
+    def _changed_inputs(self, spec: EnvironmentSpec, cell_id: str) -> tuple[list[str], Path]:
+        """What differs from the cell's last build, and that build's folder."""
+        last = {} if spec.recipe.exact else self.last_inputs(cell_id)
+        names = [n for n in {**spec.inputs, **last} if last and last.get(n) != spec.inputs.get(n)]
+        return names, self.folder / folder_name(spec.recipe.python, last)
+
+    def _build(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
+        from orchestrator.environments.builds.installer import Installer
+        from orchestrator.environments.store.filling import Builder
+
+        copies = (Path(f"{spec.folder}{_COPY}{number}") for number in itertools.count(2))
+        for folder in itertools.chain([spec.folder], copies):
+            old, reason = Manifest.read(folder), self._explain(spec, folder, cell_id)
+            if _claim(folder):
+                break
+        tools.say(f"{cell_id}: building its environment: {reason}")
+        builder = Builder(Installer(spec, folder, tools), self._attempts)
+        try:
+            if old and not old.damage(folder) and self._can_update(old, spec):
+                files.mark_in_use(folder)
+                builder.update(old, self._stale(old, spec))
+            else:
+                builder.create()
+        except BaseException:
+            files.release(folder)
+            raise
+        self._attempts.made.add(folder)
+        names, last = self._changed_inputs(spec, cell_id)
+        # Otherwise each new wheel in a folder of wheels would leave an environment behind.
+        if names and all(name.startswith("the contents of") for name in names):
+            remove(last)
+        manifest = Manifest.read(folder)
+        if environment := manifest and _use(folder, manifest, *_refresh_notices(spec)):
+            return environment
+        raise CannotRun(f"{folder} changed while it was being built; run again")
+
+    def _can_update(self, old: Manifest, spec: EnvironmentSpec) -> bool:
+        paths = (path for path, _ in (*old.trees.values(), *old.archives.values()))
+        return not spec.recipe.refresh_all and all(map(os.path.exists, paths))
+
+    def _explain(self, spec: EnvironmentSpec, folder: Path, cell_id: str) -> str:
+        if spec.recipe.exact:
+            return "with the recorded packages"
+        names, last = self._changed_inputs(spec, cell_id)
+        was_built_before = original_of(folder) == spec.folder and Manifest.read(spec.folder)
+        if names and not was_built_before:
+            manifest = Manifest.read(last)
+            for path, stamp in manifest.archives.values() if manifest else ():
+                if sources.stamp(Path(path)) != stamp:
+                    names.append(f"the contents of {files.relative(path, self.root)}")
+            return f"{' and '.join(names[:3])} changed"
+        if folder != spec.folder and not folder.exists():
+            return f"{self._explain(spec, spec.folder, cell_id)}, and another run uses it"
+        reason = next(self._reasons(spec, folder), None)
+        return reason or self._why_refresh(spec, folder) or "it changed"
+
+    def _as_it_is(self, spec: EnvironmentSpec, cell_id: str) -> Environment:
+        """For `--no-build`: the cell's environment, or else its last, however stale."""
+        if environment := self.ready(spec):
+            return environment
+        _, last = self._changed_inputs(spec, cell_id)
+        for original in (spec.folder, last):
+            written = {
+                one: sources.written_at(one / layout.MANIFEST) for one in _with_copies(original)
+            }
+            for folder in sorted(written, key=lambda one: (written[one] or ())[1:], reverse=True):
+                manifest = Manifest.read(folder)
+                if manifest and not manifest.damage(folder):
+                    reason = self._explain(spec, folder, cell_id)
+                    notice = f"--no-build: this ran on a stale build: {reason}"
+                    if environment := _use(folder, manifest, notice):
+                        return environment
+        raise CannotRun("--no-build: this cell has no finished build; run it once without the flag")
+
+
+def _refresh_notices(spec: EnvironmentSpec) -> list[str]:
+    recipe = spec.recipe
+    if recipe.refresh and recipe.lock:
+        return [
+            f"{sources.some(list(recipe.refresh))} came from the lock, which outweighs `refresh`"
+        ]
+    if spec.is_offline and (recipe.refresh or recipe.refresh_all):
+        return ["nothing was fetched anew, since this run is offline"]
+    return []

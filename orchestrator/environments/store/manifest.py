@@ -1,0 +1,43 @@
+"""What an environment says about itself. A folder counts only once this file is there."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.spec import layout
+
+
+class Manifest(NamedTuple):
+    """The last thing that a build writes."""
+
+    base: str  # the interpreter that made the environment
+    interpreter: list[object] | None
+    info_folders: list[str]
+    needs: str  # a digest of what the packages require: while it holds, the resolution does
+    trees: dict[str, list[str]]  # by name: a source tree, and the folder of its build
+    archives: dict[str, list[str]]  # by name: a local wheel or sdist, and its stamp
+    packages: dict[str, str]
+    sources: dict[str, str]
+    builds: dict[str, str]
+    notices: list[str]
+    is_updating: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest | None:
+        try:
+            return cls(**files.read_json_table(folder / layout.MANIFEST))
+        except TypeError:
+            return None
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / layout.MANIFEST, self._asdict())
+
+    def damage(self, folder: Path) -> str | None:
+        """Why the environment is no longer what was built."""
+        if self.interpreter != layout.interpreter_stamp(folder, self.base):
+            return "its interpreter has changed or it was moved"
+        if self.info_folders != layout.info_folders(folder):
+            return "packages were added to it or removed"
+        return None

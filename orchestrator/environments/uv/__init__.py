@@ -1,0 +1,1 @@
+"""Run uv, and find or fetch interpreters."""

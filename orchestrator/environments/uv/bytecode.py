@@ -1,0 +1,80 @@
+"""Compile an environment's bytecode, without which every pytest start takes three times as long.
+
+Compiling is most of a build. But uv links files from its cache, so environments hold many of the
+very same files, and their bytecode can be linked too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from orchestrator import files
+from orchestrator.environments.spec import layout
+from orchestrator.environments.uv.interpreters import Interpreter
+from orchestrator.environments.uv.tools import Tools
+from orchestrator.errors import CannotRun
+
+_DONORS = 4
+_WORTH_A_POOL = 100  # files
+_one_at_a_time = threading.Lock()  # compiling takes every CPU, and the next can use its results
+
+
+def compile_packages(folder: Path, interpreter: Interpreter, tools: Tools) -> None:
+    tag = f"cpython-{interpreter.python.major}{interpreter.python.minor}"
+    for site in layout.site_packages(folder):
+        with _one_at_a_time:
+            left = list(_link_from_siblings(folder, site, tag))
+            what = ["-j0", str(site)] if len(left) > _WORTH_A_POOL else ["-i", "-"]
+            command = [
+                str(layout.python_in(folder)),
+                "-I",
+                "-Xutf8",
+                "-m",
+                "compileall",
+                "-qq",
+                *what,
+            ]
+            # Some packages ship files that are not valid Python, which is no reason to fail.
+            with contextlib.suppress(CannotRun):
+                if left:
+                    tools.run(command, "compile bytecode", stdin="\n".join(left))
+
+
+def forget(installed: layout.Distribution, names: Iterable[str]) -> None:
+    """Python trusts bytecode whose source has the same size and second, as a quick edit's may."""
+    site = installed.info.parent
+    for name in names:
+        if name.endswith(".py"):
+            for old in (site / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
+                old.unlink()
+
+
+def _link_from_siblings(folder: Path, site: Path, tag: str) -> Iterator[str]:
+    """Yields the sources that no sibling has compiled."""
+    marks = folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*/{layout.OWNER}")
+    siblings = [mark.parent for mark in marks if mark.parent != folder]
+    donors = [str(sibling / site.relative_to(folder)) for sibling in siblings]
+    for below, _, names in os.walk(site):
+        relative = files.relative(below, site)
+        sources = [name for name in names if name.endswith(".py")]
+        compiled = (os.path.join(donor, relative) for donor in donors)
+        near = [one for one in compiled if os.path.isdir(f"{one}/__pycache__")][:_DONORS]
+        for name in sources:
+            if not any(_link(donor, below, name, tag) for donor in near):
+                yield os.path.join(below, name)
+
+
+def _link(donor: str, target: str, name: str, tag: str) -> bool:
+    bytecode = f"__pycache__/{name.removesuffix('.py')}.{tag}.pyc"
+    try:
+        if not os.path.samefile(f"{donor}/{name}", f"{target}/{name}"):
+            return False
+        os.makedirs(f"{target}/__pycache__", exist_ok=True)
+        os.link(f"{donor}/{bytecode}", f"{target}/{bytecode}")
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Carry out the state machine's actions, with real processes, clocks and files."""

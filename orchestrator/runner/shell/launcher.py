@@ -1,0 +1,125 @@
+"""Start the worker that the state machine asks for, on leased GPUs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from orchestrator.environments.spec.layout import MANIFEST
+from orchestrator.environments.store.folders import Environment
+from orchestrator.machine.gpus import Gpu
+from orchestrator.protocol.messages import Facts
+from orchestrator.record.events import WorkerFields
+from orchestrator.record.journal import WORKERS, Journal
+from orchestrator.runner.core.actions import StartWorker
+from orchestrator.runner.core.events import SanitizerReport, WorkerExited
+from orchestrator.runner.job import Job
+from orchestrator.runner.shell import devices as device_variables
+from orchestrator.runner.shell import worker_config
+from orchestrator.runner.shell.process import WorkerProcess
+from orchestrator.runner.system import Launch, System
+
+if TYPE_CHECKING:
+    from orchestrator.machine.leases import GpuPool, Lease
+
+
+class Launcher:
+    """Takes a `StartWorker`, and hands on a running process that has its config."""
+
+    def __init__(
+        self,
+        facts: worker_config.RunFacts,
+        system: System,
+        journal: Journal,
+        wake: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._facts = facts
+        self._system = system
+        self._journal = journal
+        self._wake = wake
+        self._say = say
+        self._pool: GpuPool | None = None
+        self._leases: dict[str, Lease] = {}
+        self._has_said_waiting = False
+
+    def lease_devices(self, start: StartWorker) -> bool:
+        if not start.group.gpus:
+            return True
+        if self._pool is None:
+            from orchestrator.machine.leases import GpuPool
+
+            self._pool = GpuPool(self._facts.gpus.devices)
+        lease = self._pool.acquire(start.group)
+        if self._pool.is_waiting_for_another_run and not self._has_said_waiting:
+            self._has_said_waiting = True
+            self._say("waiting for a GPU that another run holds")
+        if lease:
+            self._leases[start.worker] = lease
+        return lease is not None
+
+    def release_devices(self, worker: str) -> None:
+        if self._pool and worker in self._leases:
+            self._pool.release(self._leases.pop(worker))
+
+    def stop_waiting_for_devices(self) -> None:
+        if self._pool:
+            self._pool.stop_waiting()
+
+    def launch(self, start: StartWorker, job: Job, environment: Environment) -> WorkerProcess:
+        name, group, cell = start.worker, start.group, job.cell
+        devices = self._leases[name].devices if name in self._leases else ()
+        env = worker_config.job_variables(job, group.env, environment)
+        env, wrapper = device_variables.variables(group, devices, env), group.wrapper
+        if devices:
+            self._journal.add({"e": "facts", "facts": self._device_facts(devices[0])}, cell.id)
+        if group.sanitizer != "none":
+            from orchestrator.machine import sanitizers
+
+            prefix = self._facts.logs.prefix(name)
+            wrapper, env = sanitizers.prepare(cell, group, environment.python, prefix, env)
+        is_worker = start.role != "command"
+        command = worker_config.command_line(start, wrapper, environment, env)
+        launch = Launch(name, command, self._facts.root / cell.cwd, env, is_worker)
+        logs, early, running = self._facts.logs, self._facts.options.early_start, None
+        # A wrapper may do anything, and setup may change what the interpreter imports.
+        if early and is_worker and not (wrapper or cell.setup or group.sanitizer != "none"):
+            running = early.take(launch, job, environment.folder / MANIFEST, logs.secrets)
+        process = WorkerProcess(launch, self._system, logs, self._wake, running)
+        if is_worker:
+            config = worker_config.config_for(start, job, self._facts, devices)
+            config["started_early"] = process.started_early
+            process.send(config)
+        entry = WorkerFields(e="worker", worker=name, group=group.name, started=time.time())
+        entry["log"] = f"{WORKERS}/{name}.log"
+        if devices:
+            entry["gpus"] = [gpu.uuid for gpu in devices]
+        self._journal.add(entry, cell.id)
+        return process
+
+    def conclude(self, start: StartWorker, process: WorkerProcess) -> WorkerExited:
+        """After it has exited and its last events have been read."""
+        end, logs = process.conclude(), self._facts.logs
+        if start.group.sanitizer != "none":
+            from orchestrator.machine import sanitizers
+
+            found, was_loaded = sanitizers.conclude(start.group, logs.prefix(start.worker))
+            end = end._replace(
+                report=found
+                and SanitizerReport(found.headline, found.text, found.outside_any_test),
+                sanitizer_missing=None if was_loaded else sanitizers.never_loaded(start.group),
+            )
+        logs.publish(start.worker)
+        self.release_devices(start.worker)
+        return end
+
+    def _device_facts(self, gpu: Gpu) -> Facts:
+        facts = Facts()
+        if gpu.name:
+            facts["gpu"] = gpu.name
+        if driver := self._facts.gpus.driver:
+            facts["driver"] = driver
+        if gpu.driver_model:
+            facts["driver_model"] = gpu.driver_model
+        return facts

@@ -1,0 +1,129 @@
+"""The supervisor's end of one worker process: its pipes and its files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import subprocess
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.protocol.masking import masked
+from orchestrator.protocol.messages import BELL, Command, WorkerConfig, WorkerEvent
+from orchestrator.runner.core.actions import SignalKind
+from orchestrator.runner.core.events import WorkerExited
+from orchestrator.runner.shell.logs import Logs, read_bounded
+from orchestrator.runner.system import Launch, System
+
+_PIPE_NEVER_BLOCKS = 4096
+_COMMAND_LINE_SHOWN = 150
+
+
+def events_file(logs: Logs, worker: str) -> Path:
+    return logs.folder / f"{worker}.jsonl"
+
+
+def shown_strays(command_lines: list[str], logs: Logs) -> list[str]:
+    """Masked before they are cut, or half a secret would stay."""
+    return [masked(line, logs.secrets)[:_COMMAND_LINE_SHOWN] for line in command_lines]
+
+
+class WorkerProcess:
+    """Starts a worker unless it is `running`, sends it commands and reads its events.
+
+    `wake` is called from threads.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        system: System,
+        logs: Logs,
+        wake: Callable[[], None],
+        running: subprocess.Popen[bytes] | None,
+    ) -> None:
+        self._name = launch.name
+        self._system = system
+        self._logs = logs
+        self._log = Path(f"{logs.prefix(launch.name)}.log")
+        self._log_offset = 0  # where it last began something
+        self._events = events_file(logs, launch.name).open("w+b", buffering=0)
+        self._unparsed = b""
+        self._heard_up_to: int | None = None  # set once it has timed out
+        self.exit_code: int | None = None
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._events.close)
+            # Windows has no appending across processes, so we and the worker share one position.
+            self._open_log = on_failure.enter_context(self._log.open("ab", buffering=0))
+            self._process = running or system.start(launch, self._open_log)
+            on_failure.pop_all()
+        self.pid, self.started_early = self._process.pid, running is not None
+        self._listener = threading.Thread(target=self._listen, args=[wake], daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._wait, args=[wake], daemon=True).start()
+
+    def _listen(self, wake: Callable[[], None]) -> None:
+        if not self._process.stdout:
+            return
+        with self._process.stdout as pipe:
+            while data := pipe.read(1 << 16):
+                if text := data.replace(BELL, b""):  # a wrapper's own output
+                    with contextlib.suppress(OSError, ValueError):
+                        self._open_log.write(text)
+                wake()
+
+    def _wait(self, wake: Callable[[], None]) -> None:
+        # Not the end of the pipe: a grandchild may hold that open.
+        self.exit_code = self._process.wait()
+        wake()
+
+    def send(self, message: WorkerConfig | Command) -> None:
+        data = (json.dumps(message) + "\n").encode()
+        if len(data) <= _PIPE_NEVER_BLOCKS:
+            self._write(data)
+        else:
+            threading.Thread(target=self._write, args=[data], daemon=True).start()
+
+    def _write(self, data: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # its death is noticed by `_wait`
+            while data:
+                data = data[self._process.stdin.write(data) :]
+
+    def new_events(self) -> list[WorkerEvent]:
+        data = self._events.read()
+        if not data:
+            return []
+        if self._heard_up_to is not None:  # the signal for its stacks has ended the hang
+            self.signal("kill")
+            return []
+        whole, _, self._unparsed = (self._unparsed + data).rpartition(b"\n")
+        events: list[WorkerEvent] = json.loads(b"[" + whole.replace(b"\n", b",") + b"]")
+        begun = (event["log"] for event in reversed(events) if event["e"] == "begin")
+        self._log_offset = next(begun, self._log_offset)
+        return events
+
+    def signal(self, kind: SignalKind) -> None:
+        if kind == "stacks":
+            self._heard_up_to = self._events.tell() - len(self._unparsed)
+        self._system.signal(self._process, kind)
+
+    def conclude(self) -> WorkerExited:
+        """After it has exited and its last events have been read."""
+        strays = self._system.end_leftovers(self._name, self._process)
+        self._listener.join(0.5)
+        self._open_log.close()
+        if self._process.stdin:
+            self._process.stdin.close()
+        with self._events, contextlib.suppress(OSError):
+            if self._heard_up_to is not None:  # so that a replay of the journal agrees
+                self._events.truncate(self._heard_up_to)
+        log = read_bounded(self._log, self._log_offset)
+        return WorkerExited(
+            self._name,
+            self._system.status(self.exit_code or 0, log),
+            log,
+            self._logs.captured_output(self._name),
+            shown_strays(strays, self._logs),
+        )

@@ -1,0 +1,220 @@
+"""Get each cell what it needs: first a look at the GPUs, then its environment."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.environments.spec.recipe import Recipe, normal_name, recipe_for
+from orchestrator.environments.spec.variables import misplaced
+from orchestrator.environments.store.folders import Environment, EnvironmentSpec, Store
+from orchestrator.environments.uv.tools import Tools
+from orchestrator.errors import CannotRun, UsageError
+from orchestrator.machine import gpus as machine_gpus
+from orchestrator.machine import host
+from orchestrator.machine.gpus import Gpus
+from orchestrator.matrix.model import Cell, secrets_of, written_in
+from orchestrator.matrix.placeholders import escaped
+from orchestrator.protocol.masking import masked
+from orchestrator.record.events import CellFields
+from orchestrator.record.journal import Journal
+from orchestrator.runner.core.events import CellUnusable, EnvironmentReady, Event
+from orchestrator.runner.job import Job, Options
+from orchestrator.runner.shell.inbox import Task
+
+
+def gpus_for(jobs: list[Job]) -> Gpus:
+    """NVML is slow to start, so it is asked only if something depends on the answer."""
+    for job in jobs:
+        facts = {fact for rule in job.cell.xfail for fact in rule.machine or ()}
+        if facts - {"os", "arch"} or any(job.cell.group(name).gpus for name in job.groups):
+            return machine_gpus.detect(os.environ)
+    return Gpus()
+
+
+def groups_without_gpu(job: Job, gpus: Gpus) -> dict[str, str]:
+    """The selected groups that cannot have their devices, each with the reason."""
+    reasons = {
+        group.name: gpus.why_not(group.gpus, job.cell.cuda_major, group.env)
+        for group in map(job.cell.group, job.groups)
+        if group.gpus
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def recipe_of(job: Job, options: Options, root: Path) -> Recipe:
+    recipe = recipe_for(job.cell, root)._replace(
+        exact=job.exact,
+        wheel_folder=options.wheel_folder,
+        refresh_all=options.refresh,
+        no_build=options.no_build,
+    )
+    if options.locked:
+        from orchestrator.environments.locks.pylock import locked
+
+        return locked(job.cell, recipe, root)
+    return recipe
+
+
+def environment_specs(
+    jobs: list[Job], options: Options, store: Store
+) -> list[EnvironmentSpec | CannotRun]:
+    """Before anything is written or started, so that a bad key ends the run with all its errors."""
+    wants: list[EnvironmentSpec | CannotRun] = []
+    problems: list[str] = []
+    for job in jobs:
+        try:
+            if machine := host.foreign(job.cell.axes):
+                raise CannotRun(f"this cell is for {machine}; run it on such a machine")
+            wants.append(store.spec(recipe_of(job, options, store.root)))
+            if not (store.root / job.cell.cwd).is_dir():
+                problems.append(
+                    f"{written_in(job.cell, 'cwd')}: {job.cell.cwd} is not a folder; correct it"
+                )
+        except UsageError as error:
+            problems += error.messages
+        except CannotRun as error:
+            wants.append(error)
+    if problems:
+        raise UsageError(*dict.fromkeys(problems))
+    return wants
+
+
+def _sources_to_record(cell: Cell, environment: Environment) -> dict[str, str]:
+    """As `deps` entries. One that brings a secret into its URL stands as it was written."""
+    secrets = secrets_of(cell, os.environ)
+    written = {
+        normal_name(re.split(r"[\s\[@]", entry)[0]): entry
+        for entry in cell.settings.get("deps", [])
+        if "://" in entry and "{env:" in entry
+    }
+    return {
+        name: written.get(name) or masked(escaped(source), secrets)
+        for name, source in environment.sources.items()
+    }
+
+
+def unmet_needs(job: Job, options: Options, gpus: Gpus) -> dict[str, str]:
+    """By group, why it cannot run here. Nothing needs a GPU to be installed."""
+    return {} if options.install_only else groups_without_gpu(job, gpus)
+
+
+class Provisioner:
+    """Takes jobs, and posts for each that its environment is ready or that it is unusable.
+
+    Builds run in threads while other cells' tests run.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        tools: Tools,
+        journal: Journal,
+        at_once: int,
+        post: Callable[[Task], None],
+    ) -> None:
+        self._store = store
+        self._tools = tools
+        self._journal = journal
+        self._at_once = at_once
+        self._post = post
+        self._waiting: dict[Path, list[Cell]] = {}  # by the environment that they wait for
+        self._queue: deque[EnvironmentSpec] = deque()
+        self._threads: list[threading.Thread] = []
+        self.environments: dict[str, Environment] = {}  # by cell
+        self.in_use: set[Path] = set()
+
+    def provide(
+        self, job: Job, spec: EnvironmentSpec | CannotRun, options: Options, gpus: Gpus
+    ) -> None:
+        cell, reasons = job.cell, unmet_needs(job, options, gpus)
+        if isinstance(spec, CannotRun):
+            self._deliver([cell], spec)
+            return
+        if reasons:
+            reason, has_others = next(iter(reasons.values())), len(reasons) < len(job.groups)
+            if (options.missing_gpu or cell.missing_gpu) == "fail":
+                advice = (
+                    "`--missing-gpu skip` runs the groups that need none." if has_others else ""
+                )
+                self._deliver([cell], CannotRun(f"no usable GPU: {reason}", advice))
+                return
+            message = f"groups {', '.join(reasons)} did not run: {reason}"
+            self._journal.add({"e": "set", "groups_without_gpu": list(reasons)}, cell.id)
+            self._journal.add({"e": "notice", "message": message}, cell.id)
+            if not has_others:
+                self._post(lambda: CellUnusable(cell.id))
+                return
+        for message in misplaced(cell):
+            self._journal.add({"e": "notice", "message": message}, cell.id)
+        if spec.folder in self._waiting:
+            self._waiting[spec.folder].append(cell)
+        elif environment := self._store.ready(spec):
+            self._store.note_use(spec, cell.id)
+            self._deliver([cell], environment)
+        else:
+            self._waiting[spec.folder] = [cell]
+            self._queue.append(spec)
+
+    @property
+    def has_builds(self) -> bool:
+        return bool(self._waiting)
+
+    def start(self) -> None:
+        for _ in range(min(self._at_once, len(self._queue))):
+            self._threads.append(threading.Thread(target=self._build_queued, daemon=True))
+            self._threads[-1].start()
+
+    def _build_queued(self) -> None:
+        while True:
+            try:
+                spec = self._queue.popleft()
+            except IndexError:
+                return
+            cells = self._waiting[spec.folder]
+            try:
+                environment = self._store.provide(spec, cells[0].id, self._tools)
+                for cell in cells:
+                    self._store.note_use(spec, cell.id)
+                self._deliver(cells, environment)
+            except OSError as error:
+                self._deliver(cells, CannotRun(f"could not build the environment: {error}"))
+            except Exception as error:
+                self._deliver(cells, error)
+
+    def _deliver(self, cells: list[Cell], outcome: Environment | Exception) -> None:
+        if isinstance(outcome, Environment):
+            self.in_use.add(outcome.folder)
+        for cell in cells:
+            self._post(functools.partial(self._report, cell, outcome))
+
+    def _report(self, cell: Cell, outcome: Environment | Exception) -> Event:
+        """On the supervisor's thread."""
+        if isinstance(outcome, (CannotRun, UsageError)):
+            message, details = outcome.messages[0], "\n".join(outcome.messages[1:])
+            self._journal.add(
+                {"e": "problem", "kind": "error", "message": message, "details": details}, cell.id
+            )
+            return CellUnusable(cell.id)
+        if isinstance(outcome, Exception):
+            raise outcome
+        self.environments[cell.id] = outcome
+        fields = CellFields(e="set", packages=outcome.packages)
+        if outcome.sources:
+            fields["sources"] = _sources_to_record(cell, outcome)
+        if outcome.builds:
+            fields["builds"] = outcome.builds
+        self._journal.add(fields, cell.id)
+        for message in outcome.notices:
+            self._journal.add({"e": "notice", "message": message}, cell.id)
+        return EnvironmentReady(cell.id)
+
+    def cancel(self) -> bool:
+        """Start no more builds. Returns whether one is still running."""
+        self._queue.clear()
+        return any(thread.is_alive() for thread in self._threads)

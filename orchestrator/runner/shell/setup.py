@@ -1,0 +1,162 @@
+"""Run a cell's `[[setup]]` commands.
+
+They write into the project, where another cell's would overwrite what they made. So a lock on the
+project is held from a cell's first command to its last test, against other runs too.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator import files
+from orchestrator.environments.store.folders import Environment
+from orchestrator.matrix.model import SetupStep
+from orchestrator.record.journal import Journal
+from orchestrator.record.types import SetupResult
+from orchestrator.runner.core import events
+from orchestrator.runner.job import Job
+from orchestrator.runner.shell import worker_config
+from orchestrator.runner.shell.inbox import Task
+from orchestrator.runner.shell.logs import Logs, read_bounded
+from orchestrator.runner.system import Launch, System
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_POLL_SECONDS = 0.1
+
+
+class SetupRunner:
+    """Runs one cell's commands at a time in a thread, and posts the outcome as an event."""
+
+    def __init__(
+        self,
+        root: Path,
+        system: System,
+        logs: Logs,
+        journal: Journal,
+        post: Callable[[Task], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._root = root
+        self._system = system
+        self._logs = logs
+        self._journal = journal
+        self._post = post
+        self._say = say
+        self._thread: threading.Thread | None = None
+        self._lock: BaseFileLock | None = None
+        self._is_over = threading.Event()
+        self._started: dict[str, subprocess.Popen[bytes]] = {}  # in this turn
+        self._turns = 0
+
+    @property
+    def pids(self) -> list[int]:
+        return [one.pid for one in list(self._started.values()) if one.returncode is None]
+
+    def begin_turn(self, job: Job, environment: Environment) -> None:
+        self._turns += 1
+        self._is_over.clear()
+        self._thread = threading.Thread(target=self._run, args=[job, environment], daemon=True)
+        self._thread.start()
+
+    def end_turn(self) -> None:
+        """Also ends what the commands left running, such as a server for the tests."""
+        self._is_over.set()
+        if self._thread:
+            self._thread.join()
+        while self._started:
+            self._system.end_leftovers(*self._started.popitem())
+        if self._lock:
+            self._lock.release()
+        self._thread = self._lock = None
+
+    def _run(self, job: Job, environment: Environment) -> None:
+        results: list[SetupResult] = []
+        failure = None
+        try:
+            if self._take_lock(job.cell.id):
+                failure = self._run_steps(job, environment, results)
+        except Exception as error:  # the supervisor would wait for ever
+            failure = f"setup could not run: {error}"
+        if not self._is_over.is_set():
+            self._post(lambda: self._report(job.cell.id, results, failure))
+
+    def _take_lock(self, cell_id: str) -> bool:
+        from filelock import FileLock, Timeout
+
+        self._lock = FileLock(files.state_folder(self._root) / "setup.lock", thread_local=False)
+        has_said_so = False
+        while not self._is_over.is_set():
+            try:
+                self._lock.acquire(timeout=_POLL_SECONDS)
+                return True
+            except Timeout:
+                if not has_said_so:
+                    has_said_so = True
+                    self._post(lambda: self._say(f"{cell_id}: waiting for another run's setup"))
+        return False
+
+    def _run_steps(
+        self, job: Job, environment: Environment, results: list[SetupResult]
+    ) -> str | None:
+        """Returns what failed."""
+        from orchestrator.runner.shell.setup_stamps import Stamps
+
+        env = worker_config.job_variables(job, job.cell.env, environment)
+        stamps = Stamps(self._root, job.cell, environment)
+        try:
+            for index, step in enumerate(job.cell.setup):
+                result = SetupResult(run=list(step.run), outcome="skipped", seconds=0, output="")
+                results.append(result)
+                if stamps.is_fresh(index):
+                    continue
+                began, result["outcome"] = time.monotonic(), "failed"
+                with stamps.running(index) as passed:
+                    why = self._run_step(f"setup-{self._turns}-{index + 1}", step, env, result)
+                    result["seconds"] = round(time.monotonic() - began, 3)
+                    if why:
+                        return f"setup failed: {files.shell_words(step.run)}: {why}"
+                    result["outcome"] = "passed"
+                    passed()
+        finally:
+            stamps.save()
+        return None
+
+    def _run_step(
+        self, name: str, step: SetupStep, env: dict[str, str], result: SetupResult
+    ) -> str | None:
+        log = Path(f"{self._logs.prefix(name)}.log")
+        launch = Launch(
+            name, worker_config.located(step.run, env), self._root / step.cwd, env, False
+        )
+        try:
+            with log.open("ab") as file:
+                process = self._started[name] = self._system.start(launch, file)
+        except OSError as error:
+            return f"{error.strerror}: {error.filename}"
+        while process.returncode is None:
+            if self._is_over.is_set():
+                self._system.signal(process, "kill")
+            try:
+                process.wait(_POLL_SECONDS)
+            except subprocess.TimeoutExpired:
+                continue
+        result["output"] = read_bounded(log)
+        self._logs.publish(name)
+        return self._system.status(process.returncode).text if process.returncode else None
+
+    def _report(self, cell: str, results: list[SetupResult], failure: str | None) -> events.Event:
+        self._journal.add({"e": "set", "setup": results}, cell)
+        if failure is None:
+            return events.SetupPassed(cell)
+        details = results[-1]["output"] if results else ""
+        self._journal.add(
+            {"e": "problem", "kind": "failed", "message": failure, "details": details}, cell
+        )
+        return events.CellUnusable(cell)

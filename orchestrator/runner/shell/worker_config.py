@@ -1,0 +1,180 @@
+"""What a worker is started with: its command line, its variables and its config."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import files
+from orchestrator.environments.store.folders import Environment
+from orchestrator.machine import host
+from orchestrator.machine.gpus import Gpu, Gpus
+from orchestrator.matrix import axes
+from orchestrator.matrix.model import Cell, XfailRule
+from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.messages import WorkerConfig
+from orchestrator.runner.core.actions import StartWorker
+from orchestrator.runner.job import Job, Options
+from orchestrator.runner.shell import cell_sessions
+from orchestrator.runner.shell.logs import Logs
+from orchestrator.runner.shell.process import events_file
+
+STOP_FILE = "stop"
+_NOT_PATHS = ("-k", "-m", "-p")
+_PATH_OPTIONS = ("--ignore", "--deselect", "--rootdir", "--confcutdir")
+
+
+class RunFacts(NamedTuple):
+    """What is the same for all the workers of a run."""
+
+    root: Path
+    options: Options
+    gpus: Gpus
+    logs: Logs
+    capacity: int
+    uid: str
+    has_several_cells: bool
+
+
+def located(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """With a bare program looked up in the cell. Windows would search the supervisor's PATH."""
+    import shutil
+
+    found = None if os.path.dirname(command[0]) else shutil.which(command[0], path=env["PATH"])
+    return [found or command[0], *command[1:]]
+
+
+def command_line(
+    start: StartWorker, wrapper: Sequence[str], environment: Environment, env: Mapping[str, str]
+) -> list[str]:
+    if start.role == "command":
+        command = located(start.group.command, env)
+    else:
+        command = [str(environment.python), str(files.WORKER_FOLDER / "boot.py")]
+    return [*located(wrapper, env), *command] if wrapper else command
+
+
+def job_variables(job: Job, own: Mapping[str, str], environment: Environment) -> dict[str, str]:
+    caller = {**(job.environment or os.environ), "PYTHONHASHSEED": job.hash_seed or "0"}
+    return variables(job.cell, own, environment, caller)
+
+
+def variables(
+    cell: Cell, own: Mapping[str, str], environment: Environment, caller: Mapping[str, str]
+) -> dict[str, str]:
+    """The caller's variables, the cell's environment activated, and the matrix's on top."""
+    env = environment.activate(caller)
+    # PYTHON_GIL=0 aborts a GIL build, and hides what would turn the GIL on in a free-threaded one.
+    if not cell.free_threaded or cell.gil != "allow":
+        env.pop("PYTHON_GIL", None)
+    if cell.free_threaded and cell.gil == "force-off":
+        env["PYTHON_GIL"] = "0"
+    env.update(own)
+    if not cell.free_threaded and env.get("PYTHON_GIL") == "0":
+        del env["PYTHON_GIL"]
+    return env
+
+
+def from_cwd(arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool) -> list[str]:
+    """Paths and ids are written from the project's root, but pytest reads them from its `cwd`."""
+    if cwd == root:
+        return list(arguments)
+    converted = []
+    for previous, argument in zip(("", *arguments), arguments, strict=False):
+        option, equals, value = argument.partition("=")
+        if not (option.startswith("--") and equals):
+            option, equals, value = "", "", argument
+        path, name = TestId.parse(value)
+        is_from_root = bool(path) and os.path.exists(root / path) and not os.path.isabs(path)
+        if is_from_root and not are_paths:
+            is_from_root = previous not in _NOT_PATHS and not os.path.exists(cwd / path)
+            # A bare word, as in --cov=pkg, may be a name that a folder happens to share.
+            is_from_root &= (
+                not option or bool(re.search(r"[/\\.]", path)) or option in _PATH_OPTIONS
+            )
+        if is_from_root:
+            if option == "--deselect":  # which goes by pytest's rootdir, and that may be either
+                converted.append(argument)
+            value = str(TestId(files.relative(root / path, cwd), name))
+        converted.append(option + equals + value)
+    return converted
+
+
+def machine_matches(rule: XfailRule, gpus: Gpus, devices: Sequence[Gpu]) -> bool:
+    """Every device that the worker may use must match. A fact that cannot be read never does."""
+    condition = {
+        fact: [axes.spelled(fact, pattern).lower() for pattern in patterns]
+        for fact, patterns in (rule.machine or {}).items()
+    }
+    machines = [
+        {"gpu": gpu.name, "driver-model": gpu.driver_model} for gpu in devices or gpus.devices
+    ]
+    for own in machines or [{}]:
+        facts = {**host.platform(), "driver": gpus.driver, **own}
+        if not axes.matches({k: v.lower() for k, v in facts.items() if v}, condition):
+            return False
+    return True
+
+
+def config_for(
+    start: StartWorker, job: Job, facts: RunFacts, devices: Sequence[Gpu]
+) -> WorkerConfig:
+    cell, group, root, logs = job.cell, start.group, facts.root, facts.logs
+    cwd = root / cell.cwd
+    return WorkerConfig(
+        root=str(root),
+        identity={
+            "index": start.slot,
+            "count": facts.capacity,
+            "folder": str(host.common_folder()),
+        },
+        session=cell_sessions.session_of(start, facts.uid, logs, facts.has_several_cells),
+        lead=start.lead if start.role == "lead" else None,
+        events_file=str(events_file(logs, start.worker)),
+        files=str(logs.prefix(start.worker)),
+        stop_file=str(logs.folder / STOP_FILE),
+        tests=from_cwd(cell.tests, root, cwd, are_paths=True),
+        args=from_cwd([*cell.pytest_args, *job.pytest_args], root, cwd, are_paths=False),
+        typed=from_cwd(job.pytest_args, root, cwd, are_paths=False),
+        inherited=(job.environment or os.environ).get("PYTEST_ADDOPTS", ""),
+        selectors=[
+            {
+                "name": one.name,
+                "paths": list(one.paths),
+                "markers": one.markers,
+                "uses": list(one.uses),
+            }
+            for one in cell.groups
+        ],
+        threads=group.threads,
+        iterations=group.iterations,
+        fixtures=group.fixtures,
+        sanitizer=group.sanitizer,
+        gpus=group.gpus,
+        collect=cell.collect,
+        broken=list(start.broken),
+        python=list(cell.python.release),
+        free_threaded=cell.free_threaded,
+        has_bindings=cell.install.bindings is not False,
+        cuda_major=cell.cuda_major,
+        gil_must_stay_off=cell.free_threaded and cell.gil != "allow",
+        leaks=group.leaks,
+        max_tests=group.max_tests,
+        max_memory=group.max_memory,
+        xfail=[
+            {"error": rule.error, "reason": rule.reason, "paths": list(rule.paths)}
+            for rule in cell.xfail
+            if machine_matches(rule, facts.gpus, devices)
+        ],
+        secrets=dict(logs.secrets),
+        shuffle_seed=job.shuffle_seed or 0,
+        coverage_folder=str(
+            logs.folder / ("coverage" + re.sub(r"\W", "-", f"/{cell.cwd}").rstrip("-"))
+        ),
+        combine_coverage=start.role == "coverage",
+        apply_coverage_threshold=not facts.options.shard,
+        round=start.round,
+    )

@@ -1,0 +1,1 @@
+"""Find a suite's tests, and decide in which order they may be handed out."""

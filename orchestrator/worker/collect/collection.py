@@ -1,0 +1,209 @@
+"""Find every module, import each only when it is handed out, and put its tests into groups."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...protocol import selectors
+from ...protocol.ids import TestId, module_of
+from ...protocol.messages import CollectionError, Order, bounded
+from ..compat.pytest_internals import marker_test
+from ..link import Link
+from ..results import failure_text, skip_reason, summary_line
+from .planning import Planning
+
+_SITE_PACKAGES = tuple(
+    os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("purelib", "platlib")
+)
+
+
+class Collection:
+    """Finds the modules as pytest starts, and turns each into tests when it is asked for."""
+
+    def __init__(self, link: Link, planning: Planning) -> None:
+        self._link = link
+        self._planning = planning
+        self._worker = link.config
+        self._deferring = self._is_discovered = False
+        self._names: dict[Path, str] = {}
+        self._deferred: dict[str, list[pytest.File]] = defaultdict(list)
+        self._items: dict[str, list[pytest.Item]] = defaultdict(list)
+        self._errors: list[CollectionError] = []
+        self._markers: dict[str, Callable[[pytest.Item], bool]] = {}
+        self.order: Order | None = None
+        self.modules: dict[str, None] = {}  # in pytest's order
+
+    def module_of(self, path: Path) -> str:
+        """A file's name in ids: from the project's root, or from site-packages with --pyargs."""
+        if path not in self._names:
+            text = str(path)
+            base = next((site for site in _SITE_PACKAGES if text.startswith(site)), None)
+            self._names[path] = _relative(text, base or self._worker["root"])
+        return self._names[path]
+
+    def _id_of(self, node: pytest.Item | pytest.Collector) -> str:
+        name = TestId.parse(node.nodeid).name
+        if not name and isinstance(node, pytest.Item):
+            name = node.name
+        return str(TestId(self.module_of(node.path), name))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._compile_markers()
+        config = session.config
+        config.args = [
+            argument
+            for argument in config.args
+            if self.module_of(session.startpath / module_of(argument)) not in self._worker["broken"]
+        ]
+        try:
+            result = yield
+        except pytest.UsageError as error:
+            # A named test is also not found when its module does not import, which is no misuse.
+            is_not_found = str(error.args[0]).startswith(("not found", "found no collectors"))
+            if not (is_not_found and self._errors):
+                raise
+            result = True
+        self._deferring = False
+        for item in session.items:
+            self._items[self.module_of(item.path)].append(item)
+        if self.has_all_tests:
+            self.modules = dict.fromkeys(self._items)
+            tests = self._by_id(session.items)
+            groups = {test_id: self.group_of(test_id, item) for test_id, item in tests.items()}
+            self.order = self._planning.order_of(tests, groups)
+        else:
+            self.modules.update(dict.fromkeys(self._items))
+        return result
+
+    @property
+    def has_all_tests(self) -> bool:
+        return self._planning.wants_all_tests
+
+    @property
+    def unopened(self) -> list[str]:
+        """pytest's ids of the files that this worker never imported."""
+        return [node.nodeid for nodes in self._deferred.values() for node in nodes]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
+        if self._is_discovered:
+            return (yield)
+        self._is_discovered, self._deferring = True, False
+        self._link.begin("start-up")  # a crash in a hook is not the last module's
+        files = [node.path for nodes in self._deferred.values() for node in nodes]
+        self._planning.review(session, files)
+        if self.has_all_tests and self._deferred:
+            self._import_the_rest(session, items)
+            self._link.begin("start-up")
+        with self._planning.watching_order(session.config, items):
+            return (yield)
+
+    def _import_the_rest(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        named = {item.nodeid for item in items}
+        for module in list(self._deferred):
+            for node in self._deferred.pop(module):
+                items.extend(item for item in session.genitems(node) if item.nodeid not in named)
+        places = {module: place for place, module in enumerate(self.modules)}
+        items.sort(key=lambda item: places.get(self.module_of(item.path), len(places)))
+
+    def _compile_markers(self) -> None:
+        for selector in self._worker["selectors"]:
+            if selector["markers"]:
+                try:
+                    self._markers[selector["name"]] = marker_test(selector["markers"])
+                except Exception as error:
+                    raise pytest.UsageError(f"groups.{selector['name']}.markers: {error}") from None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_watch_collector(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        # While the session resolves its arguments, it opens the files that were named with `::`.
+        if isinstance(collector, pytest.Session):
+            self._deferring = not self.has_all_tests
+        if not report.passed:
+            self._errors.append(self._error(collector, report))
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
+        if not isinstance(collector, pytest.File):
+            return None
+        module = self.module_of(collector.path)
+        if module in self._worker["broken"]:
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        self.modules[module] = None
+        if self._deferring and collector.path.name != "conftest.py":
+            self._deferred[module].append(collector)
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        self._link.begin("import", module)
+        return None
+
+    def _error(self, collector: pytest.Collector, report: pytest.CollectReport) -> CollectionError:
+        error = CollectionError(
+            id=self._id_of(collector), nodeid=report.nodeid, outcome="error", threads=0, seconds=0
+        )
+        if report.skipped:
+            return {**error, "outcome": "skipped", "message": skip_reason(report)}
+        details = bounded(failure_text(report))
+        return {**error, "message": summary_line(report), "details": details}
+
+    def take_errors(self) -> list[CollectionError]:
+        """Modules, classes and folders that failed or were skipped since the last call."""
+        errors, self._errors = self._errors, []
+        return errors
+
+    def load(self, session: pytest.Session, module: str) -> dict[str, pytest.Item]:
+        """Import a module if that is still to do, and return its selected tests by id."""
+        items = self._items.pop(module, [])
+        if nodes := self._deferred.pop(module, None):
+            named = {item.nodeid for item in items}
+            fresh = [item for node in nodes for item in session.genitems(node)]
+            session.items = fresh = [item for item in fresh if item.nodeid not in named]
+            hook = session.config.hook
+            hook.pytest_collection_modifyitems(session=session, config=session.config, items=fresh)
+            hook.pytest_collection_finish(session=session)
+            session.testscollected += len(session.items)
+            items += session.items
+            self._planning.check_module(session.items)
+        return self._by_id(items)
+
+    def _by_id(self, items: list[pytest.Item]) -> dict[str, pytest.Item]:
+        tests: dict[str, pytest.Item] = {}
+        for item in items:
+            test_id, copy = (plain := self._id_of(item)), 1
+            while test_id in tests:  # as with --keep-duplicates
+                copy += 1
+                test_id = f"{plain} #{copy}"
+            tests[test_id] = item
+        return tests
+
+    def group_of(self, test_id: str, item: pytest.Item) -> str:
+        *choosy, catch_all = self._worker["selectors"]
+        for selector in choosy:
+            name = selector["name"]
+            if any(selectors.takes(entry, test_id) for entry in selector["paths"]):
+                return name
+            if any(fixture in getattr(item, "fixturenames", ()) for fixture in selector["uses"]):
+                return name
+            if name in self._markers and self._markers[name](item):
+                return name
+        return catch_all["name"]
+
+
+def _relative(path: str, start: str) -> str:
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # it is on another drive
+        return Path(path).as_posix()

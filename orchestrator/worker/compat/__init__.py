@@ -1,0 +1,1 @@
+"""Every private name of pytest and its plugins that a worker uses."""

@@ -1,0 +1,1 @@
+"""Check that a worker is the cell that was named, and fit to run the next test."""

@@ -1,0 +1,133 @@
+"""Measure the cell from the inside, and hold it to its name."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+import sysconfig
+import time
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from typing import Any
+
+from ...protocol.messages import Facts
+from ..cuda import driver, libraries
+from ..link import Link
+
+
+def _gil_is_on() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def _bindings_version() -> str | None:
+    if imported := getattr(sys.modules.get("cuda.bindings"), "__version__", None):
+        return str(imported)
+    try:
+        return importlib.metadata.version("cuda-bindings")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+class CellCheck:
+    """Reports the interpreter, the GIL and the CUDA libraries, and objects to the wrong ones."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._worker = link.config
+        self._gil_was_on = _gil_is_on()
+        self._gil_culprit: str | None = None
+        self._libraries_read_at = 0.0
+        self._bindings_were_imported = False
+        self._folders_warned_of: set[str] = set()
+        if not self._gil_was_on:
+            self._watch_extension_modules()
+
+    def is_the_named_cell(self) -> bool:
+        version = sys.version.split()[0]
+        free_threaded = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+        self._report(
+            {"python": version, "free_threaded": free_threaded, "gil_enabled": _gil_is_on()}
+        )
+        number, wants_free = self._worker["python"], self._worker["free_threaded"]
+        if list(sys.version_info[: len(number)]) != number or wants_free != free_threaded:
+            named = ".".join(map(str, number)) + ("t" if wants_free else "")
+            build = "free-threaded" if free_threaded else "with the GIL"
+            return self._mismatch(f"Python is {version} {build}, not {named}: {sys.executable}")
+        if self._gil_was_on and self._worker["gil_must_stay_off"]:
+            return self._mismatch("the GIL was on at start: see PYTHON_GIL and the .pth files")
+        return self._has_the_named_bindings()
+
+    def _has_the_named_bindings(self) -> bool:
+        version, major = _bindings_version(), self._worker["cuda_major"]
+        self._report({"cuda_bindings": version})
+        if major is None or (version or "").split(".")[0] == str(major):
+            return True
+        if version is None and not self._worker["has_bindings"]:
+            return True
+        found = f"cuda-bindings is {version}" if version else "cuda-bindings is not installed"
+        return self._mismatch(f"{found}, in a CUDA {major} cell: see `deps` and `bindings`")
+
+    def _report(self, facts: Facts) -> None:
+        self._link.emit({"e": "facts", "facts": facts})
+
+    def _mismatch(self, message: str) -> bool:
+        self._link.emit({"e": "abort", "kind": "failed", "message": message, "details": ""})
+        return False
+
+    def _watch_extension_modules(self) -> None:
+        """Python's own warning names the module too, but warning filters can drop it."""
+        create_module = ExtensionFileLoader.create_module
+
+        def watched(loader: ExtensionFileLoader, spec: ModuleSpec) -> Any:
+            was_on = _gil_is_on()
+            try:
+                return create_module(loader, spec)
+            finally:
+                if not was_on and _gil_is_on():
+                    self._gil_culprit = spec.name
+
+        ExtensionFileLoader.create_module = watched  # type: ignore[method-assign,assignment]
+
+    def check_gil(self, during: str) -> None:
+        if self._gil_was_on or not _gil_is_on():
+            return
+        time.sleep(0.05)  # it is on for a moment whenever another thread loads an extension
+        if not _gil_is_on():
+            return
+        self._gil_was_on = True
+        self._report({"gil_enabled": True})
+        culprit = f"importing {self._gil_culprit}" if self._gil_culprit else "something"
+        message = f"{culprit} turned the GIL on"
+        if self._worker["gil_must_stay_off"]:
+            advice = 'Have the extension declare Py_mod_gil, or set gil = "force-off" or "allow".'
+            self._link.problem(message, f"This happened during {during}. {advice}")
+        else:
+            self._link.notice(message)
+
+    def note_cuda(self, *, last: bool = False) -> None:
+        """What CUDA really ran on. Reading the memory map is too slow to do after every test."""
+        has_bindings = "cuda.bindings" in sys.modules
+        if has_bindings and not self._bindings_were_imported:
+            self._bindings_were_imported = True
+            self._has_the_named_bindings()
+        major = self._worker["cuda_major"]
+        if not (has_bindings or major or driver.loaded()):
+            return
+        if not last and time.monotonic() - self._libraries_read_at < 1:
+            return
+        self._libraries_read_at = time.monotonic()
+        loaded = libraries.loaded()
+        facts = libraries.device_facts()
+        if loaded:
+            facts["libraries"] = loaded
+        if facts:
+            self._report(facts)
+        for name, path in loaded.items():
+            own, folder = libraries.toolkit_major(name), path.rpartition("/")[0]
+            if major and own not in (None, major) and folder not in self._folders_warned_of:
+                self._folders_warned_of.add(folder)
+                advice = f"name packages that are built for CUDA {major} in `deps`"
+                if has_bindings and "site-packages" not in path:
+                    advice = 'add "cuda-bindings[all]" to `deps` to install its own libraries'
+                self._link.notice(
+                    f"this CUDA {major} cell loaded {path}, which is CUDA {own}; {advice}"
+                )

@@ -1,0 +1,133 @@
+"""What a test has done to its process, and whether the process is fit to go on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ...protocol.outcomes import Result, size_text
+from ..cuda import driver
+from ..cuda.driver import Fault
+from ..cuda.out_of_memory import OutOfMemory
+from ..gauges import this_process
+from ..link import Link
+from ..registering import HooksOf
+from ..results import make_failure
+from .leaks import Leaks, collect_garbage
+
+if TYPE_CHECKING:
+    from ..sanitizers.watch import SanitizerWatch
+
+_ADVICE = "Later CUDA calls would fail, so the rest go on in a fresh worker."
+
+
+def _deed(fault: Fault) -> str:
+    if fault.is_open_capture:
+        return f"left a stream capture open: {fault.name}"
+    return f"poisoned the CUDA context: {fault.name}"
+
+
+class Health:
+    """Adds CUDA faults, sanitizer reports, leaks and out-of-memory diagnoses to each result."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._worker = link.config
+        self.leaks = Leaks(link)
+        self.out_of_memory = OutOfMemory(self.leaks.read_device_memory)
+        self._sanitizer: SanitizerWatch | None = None
+        if self._worker["sanitizer"] != "none":
+            from ..sanitizers import watch
+
+            self._sanitizer = watch.SanitizerWatch(self._worker["sanitizer"], self._worker["files"])
+        self._fault: Fault | None = None
+        self._children_seconds = 0.0
+        self._has_run_a_test = self._was_reported_on = False
+
+    @property
+    def is_poisoned(self) -> bool:
+        return self._fault is not None
+
+    def register(self, manager: pytest.PytestPluginManager) -> None:
+        """After the other plugins, to see failures as `[[xfail]]` leaves them."""
+        manager.register(HooksOf(self.leaks))
+        manager.register(HooksOf(self.out_of_memory))
+
+    def before_tests(self) -> str | None:
+        """After imports and shared teardowns. Returns why the tests need a fresh process."""
+        self._check_outside_tests()
+        if self._fault and self._has_run_a_test:  # else a fresh one would come to the same
+            return self._why_cuda_is_unfit(self._fault)
+        self._has_waited_for_a_child()
+        self.leaks.reset()
+        self.out_of_memory.start_from(self.leaks.device_memory)
+        return None
+
+    def finish(self) -> None:
+        """After the last teardown. The supervisor reads what a sanitizer reports from here on."""
+        if not self._fault:
+            self._check_outside_tests()
+
+    def _has_waited_for_a_child(self) -> bool:
+        """Since this was last asked."""
+        before, self._children_seconds = self._children_seconds, this_process.children_seconds()
+        return self._children_seconds > before
+
+    def _check_outside_tests(self) -> None:
+        self._fault = driver.synchronize()
+        if self._fault:
+            culprit = "an import or the teardown of a shared fixture"
+            self._link.problem(f"{culprit} {_deed(self._fault)}")
+        if self._sanitizer and (report := self._sanitizer.new_report()):
+            self._link.problem(report.outside_any_test, report.text)
+
+    def after_test(self, test_id: str, item: pytest.Item, result: Result) -> None:
+        """Only after teardown, since a fixture may have had a capture open or a kernel waiting."""
+
+        def collect() -> None:
+            if error := collect_garbage(item):
+                make_failure(result, "a finaliser failed when its garbage was collected", error)
+
+        self._has_run_a_test = True
+        if self._worker["gpus"] and self._has_waited_for_a_child():
+            result["ran_child"] = True
+        inherited, self._fault = self._fault, driver.synchronize()
+        if self._fault and self._fault.is_open_capture:
+            collect()  # the object that captures may end it as it goes
+            self._fault = driver.synchronize()
+        leaks = [] if self._fault else self.leaks.after_test(collect)
+        if self._sanitizer and (report := self._sanitizer.new_report()):
+            self._was_reported_on = True
+            make_failure(result, report.headline, report.text)
+        if self._fault:
+            culprit = "something before this test" if inherited else "this test"
+            make_failure(result, f"{culprit} {_deed(self._fault)}", _ADVICE)
+            return
+        if leaks:
+            result["leaks"] = leaks
+            if self._worker["leaks"] == "fail" and "diagnosis" not in result:
+                make_failure(result, "leaked " + " and ".join(leak["text"] for leak in leaks))
+        kept = self.leaks.kept_address_space
+        self.out_of_memory.note_usage(test_id, kept, self.leaks.device_memory)
+
+    @staticmethod
+    def _why_cuda_is_unfit(fault: Fault) -> str:
+        if fault.is_open_capture:
+            return "a stream capture was left open"
+        return "its CUDA context was poisoned"
+
+    def why_unfit(self, result: Result) -> str | None:
+        """Why the next test needs a fresh process."""
+        max_memory = self._worker["max_memory"]
+        if self._fault:
+            return self._why_cuda_is_unfit(self._fault)
+        if self._was_reported_on:  # a process reports each fault only once
+            return "its sanitizer reported an error"
+        if "diagnosis" in result:
+            return "ran out of memory"
+        if self.leaks.is_short_of_address_space():
+            return "tests leaked half of its address space"
+        if max_memory and this_process.resident() > max_memory:
+            return f"passed max-memory ({size_text(max_memory)})"
+        return None

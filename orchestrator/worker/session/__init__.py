@@ -1,0 +1,1 @@
+"""What belongs to a cell's whole pytest session, though several processes share it."""

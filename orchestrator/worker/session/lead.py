@@ -1,0 +1,146 @@
+"""A cell's lead: a pytest that runs no test, and does what belongs to the whole session.
+
+To plugins it is xdist's controller. It is fed each worker's reports when that worker has ended.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from ...protocol.messages import NodeDown, NodeUp, unreachable
+from ..compat import pytest_internals, xdist
+from ..compat.run_parallel import RunParallel
+from ..link import Link
+from . import coverage, feed, known_plugins, needs
+from .replay import Replay
+
+# Set for one process's own use, and not for the processes that it starts.
+_OWN_VARIABLES = (*coverage.VARIABLES, "PYTEST_VERSION", "PYTEST_CURRENT_TEST")
+
+
+class Lead:
+    """Takes the place of collection and of the run loop, and follows the supervisor's commands."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._is_first = link.config["lead"] == "first"
+        for name in xdist.VARIABLES:
+            os.environ.pop(name, None)
+        self._variables_at_start = dict(os.environ)
+        self._nodes: dict[str, xdist.Node] = {}
+        self._heard_from = 0
+        self._collected: set[str] = set()
+        self._said_by_others: set[object] = set()  # each worker that imports a module repeats it
+        self.unreported_sources: set[str] = set()  # their summaries tell of one process only
+        self.failed_reports = 0
+        self.finished = False
+
+    @pytest.hookimpl(specname="pytest_cmdline_main")
+    def pytest_after_xdist(self, config: pytest.Config) -> None:
+        manager = config.pluginmanager
+        for plugin in manager.get_plugins():
+            known = known_plugins.KNOWN.get(known_plugins.package_of(plugin))
+            if known and known.plain and plugin is not coverage.plugin_of(config):
+                manager.unregister(plugin)
+        if self._is_first:
+            xdist.pose_as_controller(config, self._link.config["identity"]["count"])
+            manager.register(object(), xdist.CONTROLLER)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        RunParallel(config)  # takes its reporting off
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_cmdline_main")
+    def pytest_before_plugins(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._leave_out_local_work(config)
+        return (yield)
+
+    def _leave_out_local_work(self, config: pytest.Config) -> None:
+        """A hook that reads no results has done its work in the workers, and has none here."""
+        for plugin in needs.unknown_plugins(config, self._link.config["root"]):
+            if plugin.expects_a_lead or plugin.reads_results:
+                continue
+            self.unreported_sources.update(hook.__module__ for hook in plugin.hooks.values())
+            pytest_internals.silence(config, plugin.plugin, plugin.hooks_for_workers_only)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool:
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        while True:
+            command = self._link.ask_as_lead()
+            match command["do"]:
+                case "node-up":
+                    self._set_up(session.config, command)
+                case "node-down":
+                    self._replay(session, command)
+                case "finish":
+                    break
+                case _:
+                    unreachable(command)
+        self._link.begin("shutdown")
+        if self._is_first:
+            xdist.count_workers(session.config, self._heard_from + (not command["whole"]))
+        if not command["whole"]:
+            for _, known in known_plugins.installed(session.config):
+                vars(session.config.option).update(known.if_partial)
+        self.finished = True
+        return True
+
+    def _call(self, config: pytest.Config, name: str, **arguments: object) -> None:
+        if self._is_first:
+            left_out = list(filter(None, [coverage.plugin_of(config)]))
+            config.pluginmanager.subset_hook_caller(name, left_out)(**arguments)
+
+    def _load_conftests(self, config: pytest.Config, paths: list[str]) -> None:
+        """Those below the folders that pytest was given are found only by collecting."""
+        if missing := sorted(set(paths).difference(pytest_internals.conftests_of(config))):
+            for path in missing:
+                pytest_internals.load_conftest(config, Path(path))
+            self._leave_out_local_work(config)
+
+    def _set_up(self, config: pytest.Config, command: NodeUp) -> None:
+        self._load_conftests(config, command["conftests"])
+        node = self._nodes[command["worker"]] = xdist.Node(config, command["input"])
+        self._call(config, "pytest_configure_node", node=node)
+        before = self._variables_at_start
+        changes = {
+            name: (before.get(name), os.environ.get(name))
+            for name in before.keys() | os.environ.keys()
+            if before.get(name) != os.environ.get(name) and not name.startswith(_OWN_VARIABLES)
+        }
+        with feed.create(feed.path_of(self._link.config, "input", command["worker"])) as file:
+            file.write(feed.encode((node.workerinput, changes), {}))
+        self._call(config, "pytest_testnodeready", node=node)
+
+    def _replay(self, session: pytest.Session, command: NodeDown) -> None:
+        config = session.config
+        entries = feed.take(feed.path_of(self._link.config, "feed", command["worker"]))
+        node = self._nodes.pop(command["worker"], None)
+        for _, given, conftests in (entry for entry in entries if entry[0] == "node"):
+            self._load_conftests(config, conftests)
+            node = node or xdist.Node(config, given)
+        if node is None:
+            return
+        lists = (entry[1] for entry in entries if entry[0] == "collected")
+        ids = list(dict.fromkeys(nodeid for ids in lists for nodeid in ids))
+        self._collected.update(ids)
+        session.testscollected = len(self._collected)
+        self._call(config, "pytest_xdist_node_collection_finished", node=node, ids=ids)
+        replay = Replay(config, node, set(command["retried"]), self._said_by_others)
+        for kind, *values in entries:
+            replay.add(kind, values)
+        if "death" in command:
+            replay.add_death(command["death"])
+        self._said_by_others |= replay.said
+        self.failed_reports += replay.failures
+        self._heard_from += 1
+        # Plugins count on `workeroutput` unless there is an error.
+        left_early = None if hasattr(node, "workeroutput") else "it gave way to another worker"
+        self._call(config, "pytest_testnodedown", node=node, error=command.get("death", left_early))
