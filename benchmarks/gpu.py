@@ -6,7 +6,6 @@ from pathlib import Path
 
 from benchmarks.bench import ORCHESTRATOR, fastest, show_ratio
 from orchestrator.machine.host import available_cpus
-from orchestrator.runner.early_start import STARTS
 
 SUITE = Path(__file__).parent.parent / "tests/gpu"
 PACKAGES = ["cuda-python==13.*", "cuda-core"]
@@ -87,7 +86,6 @@ def measure(bench):
     def forget(name):
         if name == "first run":
             shutil.rmtree(bench.root / ".orchestrator/history", ignore_errors=True)
-            (bench.root / STARTS).unlink(missing_ok=True)
 
     ours = dict.fromkeys(("first run", "with timings"), (ORCHESTRATOR, "run", "m", "--out", "out"))
     tuned = {f"xdist {best}": [*pytest, *best.split()]}

@@ -73,8 +73,7 @@ def split_at_dashes(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(words[:end]), list(words[end + 1 :])
 
 
-def dispatch(argv: list[str], **given: object) -> int:
-    """`given` goes to the command beside its parsed options."""
+def dispatch(argv: list[str]) -> int:
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
 
@@ -89,6 +88,6 @@ def dispatch(argv: list[str], **given: object) -> int:
     if unknown:
         advice = {"run": "pytest's options go after --", "exec": "the command goes after --"}
         raise UsageError(f"{name} does not take {unknown[0]}; {advice.get(name, 'see --help')}")
-    vars(args).update(given, rest=rest)
+    args.rest = rest
     code: int = args.execute(args)
     return code

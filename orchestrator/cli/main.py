@@ -1,12 +1,8 @@
 # PYTHON_ARGCOMPLETE_OK
-"""Run a command, and turn expected errors into messages and exit codes.
-
-An early start waits for this module's imports, so they are few.
-"""
+"""Run a command, and turn expected errors into messages and exit codes."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import gc
 import io
@@ -14,19 +10,8 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from orchestrator.cli.commands import dispatch
 from orchestrator.errors import EXIT_INTERRUPTED, CannotRun, OrchestratorError, UsageError
-
-
-def _dispatch(argv: list[str]) -> int:
-    with contextlib.ExitStack() as stack:
-        early = None
-        if argv[:1] == ["run"]:
-            from orchestrator.runner.early_start import EarlyStart
-
-            early = stack.enter_context(contextlib.closing(EarlyStart(os.curdir, argv)))
-        from orchestrator.cli.commands import dispatch
-
-        return dispatch(argv, early_start=early)
 
 
 def _let_streams_print_anything() -> None:
@@ -66,7 +51,7 @@ def guarded(action: Callable[[], int]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+    return guarded(lambda: dispatch(list(sys.argv[1:] if argv is None else argv)))
 
 
 def console() -> None:

@@ -125,7 +125,6 @@ def _options(args: argparse.Namespace) -> Options:
         refresh=args.refresh,
         no_build=args.no_build,
         has_siblings=getattr(args, "has_siblings", False),
-        early_start=getattr(args, "early_start", None),
     )
 
 

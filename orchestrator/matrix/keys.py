@@ -123,6 +123,9 @@ _CELL_KEYS = {
     "cwd": PATH.described("The folder that pytest starts in."),
     "pytest-args": TEXTS.described("More arguments for pytest."),
     "collect": _one_of(choices.Collect).described("Whether each worker imports every module."),
+    "session-hooks": _one_of(choices.SessionHooks).described(
+        '"xdist" says that the suite\'s hooks are right with a controller and workers.'
+    ),
     "gil": _one_of(choices.Gil).described("For free-threaded cells."),
     "missing-gpu": _one_of(choices.MissingGpu).described("What a cell does with no usable GPU."),
     "setup": list_of(_SETUP_STEP).described("Commands to run in the cell before its tests."),
@@ -140,7 +143,7 @@ _CELL_KEYS = {
 ALSO_AXIS_NAMES = {
     *("fixtures", "after-failure", "sanitizer", "uses", "command", "setup", "build-env"),
     *("config-settings", "build-ignore", "resolution", "prerelease", "refresh", "interpreter"),
-    "rows",
+    *("rows", "session-hooks"),
 }
 _RESERVED = {
     *(_CELL_KEYS.keys() - ALSO_AXIS_NAMES),

@@ -137,6 +137,7 @@ class Cell(NamedTuple):
     pytest_args: tuple[str, ...] = ()
     setup: tuple[SetupStep, ...] = ()
     collect: choices.Collect = "auto"
+    session_hooks: choices.SessionHooks = "auto"
     gil: choices.Gil = "require-off"
     missing_gpu: choices.MissingGpu = "fail"
     row: NamedRow | None = None
@@ -237,7 +238,7 @@ def make_cell(
     id: str, matrix: str, axes: Mapping[str, str], settings: Table, layers: tuple[Layer, ...] = ()
 ) -> Cell:
     """A cell from validated settings. Raises `Invalid` if its groups contradict each other."""
-    plain = ("cwd", "pytest_args", "collect", "gil", "missing_gpu")
+    plain = ("cwd", "pytest_args", "collect", "session_hooks", "gil", "missing_gpu")
     rules = settings.get("xfail", [])
     return Cell(
         id=id,

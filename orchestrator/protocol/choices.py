@@ -11,6 +11,7 @@ Sanitizer = Literal[
     "none", "thread", "address", "undefined", "memcheck", "racecheck", "initcheck", "synccheck"
 ]
 Collect = Literal["auto", "lazy", "all"]
+SessionHooks = Literal["auto", "xdist"]
 Gil = Literal["require-off", "force-off", "allow"]
 MissingGpu = Literal["fail", "skip"]
 Package = Literal["editable", "wheel", "none"]

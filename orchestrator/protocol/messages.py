@@ -100,7 +100,6 @@ class WorkerConfig(TypedDict):
     combine_coverage: bool  # run no test; report on what the other workers measured
     apply_coverage_threshold: bool
     round: int
-    started_early: "NotRequired[bool]"  # before its log existed
 
 
 class CollectModule(TypedDict):

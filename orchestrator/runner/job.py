@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 from orchestrator.matrix.model import Cell
 from orchestrator.protocol.choices import MissingGpu
 from orchestrator.protocol.outcomes import Result
-from orchestrator.runner.early_start import EarlyStart
 
 
 class Script(NamedTuple):
@@ -50,7 +49,6 @@ class Options(NamedTuple):
     refresh: bool = False  # resolve and build anew
     has_siblings: bool = False  # other nox sessions run cells too, so report files need their names
     no_build: bool = False  # use the last build though it is stale
-    early_start: EarlyStart | None = None
 
 
 class Progress(NamedTuple):

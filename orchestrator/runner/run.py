@@ -31,7 +31,6 @@ from orchestrator.runner.core.advice import advice
 from orchestrator.runner.core.cell import CellPlan, CellRun
 from orchestrator.runner.core.contexts import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
-from orchestrator.runner.early_start import EarlyStart, hash_seed
 from orchestrator.runner.history import read_history, update_history
 from orchestrator.runner.job import Job, Listener, Options
 from orchestrator.runner.out_folder import claim_folder
@@ -78,8 +77,7 @@ def run(
     """`meanwhile` is called while the first workers start."""
     check_wrappers(jobs)
     store = Store(root)
-    early = options.early_start
-    jobs = [_seeded(job, early) for job in jobs]
+    jobs = [_seeded(job) for job in jobs]
     specs = environment_specs(jobs, options, store)
     gpus = gpus_for(jobs)
     plans = [_plan(job, spec, root, options, gpus) for job, spec in zip(jobs, specs, strict=True)]
@@ -98,14 +96,12 @@ def run(
         os.urandom(16).hex(),
         (len(jobs) > 1 or options.has_siblings) and not options.is_experiment,
     )
-    system, inbox = this_system(early.mark if early else None), Inbox()
+    system, inbox = this_system(), Inbox()
 
     def say(text: str) -> None:
         inbox.post(lambda: listener.say(text))
 
     def once_started() -> None:
-        if early:
-            early.close()
         if source := source_of(root):
             journal.add({"e": "set", "source": source})
         meanwhile()
@@ -117,8 +113,6 @@ def run(
             for job, spec in zip(jobs, specs, strict=True):
                 journal.add(_description(job, options, spec), job.cell.id)
                 provisioner.provide(job, spec, options, gpus)
-            if early and provisioner.has_builds:
-                early.close()  # it may have files open that a build replaces
             provisioner.start()
             Supervisor(state, facts, system, inbox, journal, provisioner, listener).run(
                 once_started
@@ -158,11 +152,12 @@ def _plan(
     )
 
 
-def _seeded(job: Job, early: EarlyStart | None) -> Job:
+def _seeded(job: Job) -> Job:
     """All of a cell's workers share their seeds, or ids built from sets would differ."""
-    shuffle_seed = int.from_bytes(os.urandom(4), "big") or 1
+    hash_seed, shuffle_seed = (int.from_bytes(os.urandom(4), "big") or 1 for _ in range(2))
+    inherited = os.environ.get("PYTHONHASHSEED", "")
     return job._replace(
-        hash_seed=job.hash_seed or (early and early.hash_seed_of(job.cell.id)) or hash_seed(),
+        hash_seed=job.hash_seed or (inherited if inherited.isdigit() else str(hash_seed)),
         shuffle_seed=shuffle_seed if job.shuffle_seed is None else job.shuffle_seed,
     )
 

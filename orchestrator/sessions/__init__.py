@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,6 @@ from orchestrator.matrix.axes import id_part
 from orchestrator.matrix.model import Project
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected, select
-from orchestrator.runner.early_start import EarlyStart
 from orchestrator.sessions import nox_internals
 
 
@@ -122,7 +120,6 @@ class _Sessions:
             from orchestrator.cli.run import run_selection
 
             args = _parse(session.posargs)
-            args.early_start = early
             args.install_only |= invocation.install_only
             if not invocation.may_download_python:
                 args.download_python = "never"
@@ -146,9 +143,7 @@ class _Sessions:
             code, verdict = run_selection(self._project.root, selection, args, under_nox=True)
             return code
 
-        early = EarlyStart(self._project.root, [own.name])
-        with contextlib.closing(early):
-            code = guarded(run)
+        code = guarded(run)
         if code == EXIT_INTERRUPTED:
             raise KeyboardInterrupt
         if code:

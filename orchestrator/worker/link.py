@@ -60,19 +60,13 @@ class Link:
         signals.listen(self._log)
         self._noticed: set[str] = set()
         self._unanswered = 0
-
-    def connect(self) -> None:
-        """Wait for the config. Nothing that went before may depend on it."""
         self.config: WorkerConfig = self._receive()
         flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
         self._journal = os.open(self.config["events_file"], flags)
-        if not stat.S_ISREG(os.fstat(self._log).st_mode):  # a wrapper's pipe, or an early start's
+        if not stat.S_ISREG(os.fstat(self._log).st_mode):  # a wrapper's pipe
             log = os.open(f"{self.config['files']}.log", flags)
             os.dup2(log, self._log, inheritable=False)
             os.close(log)
-        if self.config.get("started_early"):
-            os.dup2(self._log, 1)
-            os.dup2(self._log, 2)
 
     def _receive(self) -> Any:
         line = self._commands.readline()

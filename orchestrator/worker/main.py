@@ -34,7 +34,6 @@ class _OwnHooks:
 
 
 def main(link: Link) -> None:
-    link.connect()
     worker = link.config
     link.begin("start-up")
     facts = CellCheck(link)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from orchestrator.environments.spec.layout import MANIFEST
 from orchestrator.environments.store.folders import Environment
 from orchestrator.machine.gpus import Gpu
 from orchestrator.protocol.messages import Facts
@@ -82,15 +81,9 @@ class Launcher:
         is_worker = start.role != "command"
         command = worker_config.command_line(start, wrapper, environment, env)
         launch = Launch(name, command, self._facts.root / cell.cwd, env, is_worker)
-        logs, early, running = self._facts.logs, self._facts.options.early_start, None
-        # A wrapper may do anything, and setup may change what the interpreter imports.
-        if early and is_worker and not (wrapper or cell.setup or group.sanitizer != "none"):
-            running = early.take(launch, job, environment.folder / MANIFEST, logs.secrets)
-        process = WorkerProcess(launch, self._system, logs, self._wake, running)
+        process = WorkerProcess(launch, self._system, self._facts.logs, self._wake)
         if is_worker:
-            config = worker_config.config_for(start, job, self._facts, devices)
-            config["started_early"] = process.started_early
-            process.send(config)
+            process.send(worker_config.config_for(start, job, self._facts, devices))
         entry = WorkerFields(e="worker", worker=name, group=group.name, started=time.time())
         entry["log"] = f"{WORKERS}/{name}.log"
         if devices:

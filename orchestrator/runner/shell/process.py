@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import subprocess
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -30,18 +29,10 @@ def shown_strays(command_lines: list[str], logs: Logs) -> list[str]:
 
 
 class WorkerProcess:
-    """Starts a worker unless it is `running`, sends it commands and reads its events.
-
-    `wake` is called from threads.
-    """
+    """Starts a worker, sends it commands and reads its events. `wake` is called from threads."""
 
     def __init__(
-        self,
-        launch: Launch,
-        system: System,
-        logs: Logs,
-        wake: Callable[[], None],
-        running: subprocess.Popen[bytes] | None,
+        self, launch: Launch, system: System, logs: Logs, wake: Callable[[], None]
     ) -> None:
         self._name = launch.name
         self._system = system
@@ -56,9 +47,9 @@ class WorkerProcess:
             on_failure.callback(self._events.close)
             # Windows has no appending across processes, so we and the worker share one position.
             self._open_log = on_failure.enter_context(self._log.open("ab", buffering=0))
-            self._process = running or system.start(launch, self._open_log)
+            self._process = system.start(launch, self._open_log)
             on_failure.pop_all()
-        self.pid, self.started_early = self._process.pid, running is not None
+        self.pid = self._process.pid
         self._listener = threading.Thread(target=self._listen, args=[wake], daemon=True)
         self._listener.start()
         threading.Thread(target=self._wait, args=[wake], daemon=True).start()

@@ -161,10 +161,6 @@ class Provisioner:
             self._waiting[spec.folder] = [cell]
             self._queue.append(spec)
 
-    @property
-    def has_builds(self) -> bool:
-        return bool(self._waiting)
-
     def start(self) -> None:
         for _ in range(min(self._at_once, len(self._queue))):
             self._threads.append(threading.Thread(target=self._build_queued, daemon=True))

@@ -176,8 +176,6 @@ class Supervisor:
             return events.StartFailed(start.worker, str(error))
         self._processes[start.worker] = start, process
         self._explain(start.worker, f"starts: {start.reason}")
-        if process.started_early:
-            self._explain(start.worker, "was started early, as in the last run")
         return events.WorkerStarted(start.worker)
 
     def _explain(self, worker: str, reason: str) -> None:

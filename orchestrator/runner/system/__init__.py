@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +12,6 @@ from typing import IO, NamedTuple, Protocol
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.spawning import new_mark
 
 
 class Launch(NamedTuple):
@@ -52,9 +52,8 @@ class System(Protocol):
         """Returns the command lines of leftovers that no worker could be named for."""
 
 
-def this_system(mark: str | None = None) -> System:
-    """`mark` is that of a process which has been started for the run already."""
-    mark = mark or new_mark()
+def this_system() -> System:
+    mark = os.urandom(8).hex()
     if sys.platform == "win32":
         from orchestrator.runner.system.windows import Windows
 

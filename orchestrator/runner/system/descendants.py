@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from orchestrator.runner.spawning import LINEAGE
+from orchestrator.runner.system.marks import LINEAGE
 
 if TYPE_CHECKING:
     import psutil

@@ -12,15 +12,15 @@ import signal
 import subprocess
 import sys
 from collections.abc import Collection, Mapping
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from orchestrator.protocol.messages import STACKS_SIGNAL
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.spawning import mark_of, marked, spawn_worker
 from orchestrator.runner.system import Launch, descendants
 from orchestrator.runner.system.janitor import Janitor
+from orchestrator.runner.system.marks import mark_of, marked
 
 if TYPE_CHECKING:
     import psutil
@@ -47,7 +47,21 @@ class Posix:
     def start(self, launch: Launch, log: IO[bytes]) -> subprocess.Popen[bytes]:
         env = marked(launch.env, mark_of(self._mark, launch.name))
         if launch.is_worker:
-            return spawn_worker(launch.command, launch.cwd, env, log)
+            # Out of our process group, so that Ctrl-C goes to the supervisor. It leads no session,
+            # because a test's `os.setpgrp()` would then fail.
+            apart: dict[str, Any] = {"process_group": 0}
+            if sys.version_info < (3, 11):
+                apart = {"preexec_fn": os.setpgrp}
+            return subprocess.Popen(
+                launch.command,
+                cwd=launch.cwd,
+                env=env,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                **apart,
+            )
         return subprocess.Popen(
             launch.command,
             cwd=launch.cwd,

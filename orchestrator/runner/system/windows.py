@@ -20,9 +20,9 @@ from orchestrator.protocol.signals import EVENTS_VARIABLE, REQUESTS
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.spawning import mark_of, marked
 from orchestrator.runner.system import Launch, descendants, win32, windows_exits
 from orchestrator.runner.system.janitor import Janitor
+from orchestrator.runner.system.marks import mark_of, marked
 
 assert sys.platform == "win32"
 
