@@ -1,10 +1,11 @@
-"""Start a worker under its group's sanitizer, and read what is left to report when it has ended."""
+"""Build a cell for its sanitizer, start workers under it, and read their last reports."""
 
 from __future__ import annotations
 
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from orchestrator.protocol.sanitizer_logs import (
     parse,
 )
 
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS")
 _COMPUTE_SANITIZER = "compute-sanitizer"
 _NEVER_USED_CUDA = "before first instrumented API call"
 _DEVICE_DEFAULTS = {
@@ -59,6 +61,48 @@ class Ending(NamedTuple):
 
     report: Report | None  # what the worker has not told itself
     was_loaded: bool
+
+
+def build_variables(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make builds compile and link C and C++ for the cell's sanitizer.
+
+    They go over both `environ` and `build-env`. Each ends with the user's own value, whose flags
+    therefore win. A variable that needs no change is left out.
+    """
+    if not any(group.sanitizer in _RUNTIMES for group in cell.groups):
+        return {}
+    given = {**environ, **cell.install.build_env}
+    values = {name: given.get(name, "") for name in _FLAG_VARIABLES}
+    chosen = {name: re.findall(r"-f(?:no-)?sanitize=\S+", values[name]) for name in values}
+    variables = {}
+    for name, value in values.items():
+        # The checks that the user chose for one language hold for the other too.
+        flags = [] if chosen[name] else next(filter(None, chosen.values()), [])
+        if missing := _built_for(cell) - _turned_on_by(chosen[name] or flags):
+            flags = [f"-fsanitize={','.join(sorted(missing))}", *flags]
+        if flags:
+            for_stacks = [] if name == "LDFLAGS" else ["-g", "-fno-omit-frame-pointer"]
+            variables[name] = " ".join([*flags, *for_stacks, value]).strip()
+    return variables
+
+
+def _built_for(cell: Cell) -> set[Sanitizer]:
+    """Return the host sanitizers that the cell's one build is for.
+
+    A group without the runtime could not import that build. So a sanitizer counts if the whole
+    cell has it, or if all groups have one and these can share a build, as all but "thread" can.
+    """
+    used = {group.sanitizer for group in cell.groups}
+    if len(used) > 1 and used != {"address", "undefined"}:
+        used &= {cell.settings.get("sanitizer")}
+    return used & _RUNTIMES.keys()
+
+
+def _turned_on_by(flags: list[str]) -> set[str]:
+    """Return the sanitizers that flags turn on. A single check stands for "undefined"."""
+    lists = (flag.partition("=")[2] for flag in flags if flag.startswith("-fsanitize="))
+    checks = {check for names in lists for check in names.split(",")} - {"leak"}
+    return {check if check in _RUNTIMES else "undefined" for check in checks}
 
 
 def prepare(cell: Cell, group: Group, python: Path, files: Path, env: Mapping[str, str]) -> Launch:
@@ -159,16 +203,17 @@ def _host_variables(
         if sanitizer == "address" and group.gpus:
             options.insert(0, "protect_shadow_gap=0")  # the CUDA driver maps memory there
         variables[name] = ":".join(filter(None, options))
-    if group.sanitizer == "address" and not cell.free_threaded:
+    needed = "address" if _built_for(cell) == {"address", "undefined"} else group.sanitizer
+    if needed == "address" and not cell.free_threaded:
         # Python's own allocator would hide overruns. Free-threaded builds allow no other.
         variables["PYTHONMALLOC"] = env.get("PYTHONMALLOC", "malloc")
     preloaded = env.get("LD_PRELOAD", "")
-    has_runtime = _RUNTIMES[group.sanitizer].short_name in preloaded
-    if not has_runtime and not _is_built_for(python, group.sanitizer):
+    has_runtime = _RUNTIMES[needed].short_name in preloaded
+    if not has_runtime and not _is_built_for(python, needed):
         compiler = cell.install.build_env.get("CC") or env.get("CC") or "cc"
-        libraries = _runtime_libraries(compiler, env.get("PATH"), group.sanitizer)
+        libraries = _runtime_libraries(compiler, env.get("PATH"), needed)
         # GCC links UBSan's runtime to the extension, and it can be loaded late.
-        if not libraries and group.sanitizer != "undefined":
+        if not libraries and needed != "undefined":
             raise CannotRun(
                 f'group {group.name} has sanitizer = "{group.sanitizer}", but `{compiler}` has no '
                 "runtime for it; install that, or give its path in `env.LD_PRELOAD`"
