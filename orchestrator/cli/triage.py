@@ -20,15 +20,13 @@ from orchestrator.record.store import read_one
 from orchestrator.record.types import Record
 from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.common import printable
-from orchestrator.triage import remedies, wording
-from orchestrator.triage.bumps import Bumps
-from orchestrator.triage.checking import Checker
-from orchestrator.triage.clusters import one_of_each
-from orchestrator.triage.evidence import key_of
-from orchestrator.triage.findings import Finding, findings_of
+from orchestrator.triage import remedies
+from orchestrator.triage.checking import Checker, remarks_on
+from orchestrator.triage.evidence import Bumps, key_of
+from orchestrator.triage.findings import Finding, findings_of, paragraphs
 from orchestrator.triage.investigation import investigate
 from orchestrator.triage.matrix_text import Edit
-from orchestrator.triage.survey import survey
+from orchestrator.triage.survey import one_of_each, survey
 from orchestrator.triage.trials import TrialRunner
 
 EXAMPLE = "orchestrator triage artifact.zip --apply"
@@ -69,7 +67,7 @@ def _change(
         checked = Checker(project, record, runner, str(args.report)).apply(findings)
     except UsageError as error:
         return [], [], [f"no change can be proposed: {error}"]
-    return checked.edits, checked.findings, list(wording.of_check(checked))
+    return checked.edits, checked.findings, list(remarks_on(checked))
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -81,7 +79,7 @@ def execute(args: argparse.Namespace) -> int:
     runner.deadline = started + args.budget * (_SHARE_FOR_CAUSES if args.apply else 1)
     findings = _find(record, runner, args)
     if not args.json:
-        for block in wording.of_findings(findings):
+        for block in paragraphs(findings):
             print(printable(block), flush=True)
     runner.deadline = started + args.budget
     edits, more, remarks = _change(findings, record, runner, args) if findings else ([], [], [])

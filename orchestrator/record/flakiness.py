@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from orchestrator.record.provenance import commit_of
-from orchestrator.record.signatures import error_line
+from orchestrator.record.causes import error_line
+from orchestrator.record.diff import commit_of
 from orchestrator.record.types import FAILING, Cell, Record, Result
 
 _PASSING = ("passed", "xpassed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from orchestrator.errors import EXIT_INTERRUPTED
 from orchestrator.record.types import (
@@ -15,6 +16,7 @@ from orchestrator.record.types import (
     Problem,
     Record,
     Result,
+    Test,
     Verdict,
     module_of,
 )
@@ -109,3 +111,24 @@ def exit_code(record: Record, may_fail: Iterable[str] = ()) -> int:
     if verdict == "error":
         return 2 if any(problem["kind"] == "usage" for problem in problems) else 3
     return 1 if verdict == "failed" else 0
+
+
+class Rate(NamedTuple):
+    """Of the rounds in which a test ran, those that it failed."""
+
+    failed: int
+    rounds: int
+
+    def __str__(self) -> str:
+        return f"{self.failed} of {self.rounds} rounds"
+
+
+def rate_of(test: Test) -> Rate | None:
+    """None unless it ran in several rounds. A round's retries count as that one round."""
+    rounds: dict[int, list[Result]] = {}
+    for attempt in test.get("attempts", []):
+        if attempt["outcome"] != "not-run":
+            rounds.setdefault(attempt.get("round", 0), []).append(attempt)
+    if len(rounds) < 2:
+        return None
+    return Rate(sum(deciding(own)["outcome"] in FAILING for own in rounds.values()), len(rounds))

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from orchestrator.record.causes import Failure, group_alike
-from orchestrator.record.diff import KINDS, Change, Diff, Kind
+from orchestrator.record.causes import Failure, error_line, group_alike
+from orchestrator.record.diff import KINDS, Change, Diff, Difference, Kind
 from orchestrator.record.flakiness import Flake
-from orchestrator.record.provenance import Difference
-from orchestrator.record.signatures import error_line
 from orchestrator.record.types import Record, Test
 from orchestrator.reports.common import counted, first_few, rerun_command
 from orchestrator.reports.summary import clipped, how_many

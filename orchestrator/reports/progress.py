@@ -44,7 +44,7 @@ class ProgressDisplay:
             self.say(f"{cell}: {result['outcome'].upper()} {test_id}")
 
     def _is_new_cause(self, test_id: str, result: Result) -> bool:
-        from orchestrator.record.signatures import signatures
+        from orchestrator.record.causes import signatures
 
         own = signatures(cast(Test, {**result, "id": test_id}))
         is_new = self._seen.isdisjoint(own)

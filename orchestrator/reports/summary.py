@@ -10,12 +10,14 @@ from typing import NamedTuple
 from orchestrator.files import shell_words
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import Cause, failures
-from orchestrator.record.rounds import rate_of
 from orchestrator.record.types import Cell, Record, Test
-from orchestrator.reports import common, pytest_summary
+from orchestrator.record.verdicts import rate_of
+from orchestrator.reports import common
 from orchestrator.reports.common import counted, first_few
 
 _TOP_REASONS = 3
+# Failures and errors are in the summary anyway.
+_LISTED = {"x": ("xfailed", "XFAIL"), "X": ("xpassed", "XPASS"), "p": ("passed", "PASSED")}
 _DID_NOT_RUN = " did not run: "  # in the runner's notice on the groups that had no GPU
 _NO_ATTRIBUTE = re.compile(r"AttributeError: module '([\w.]+)' has no attribute '(\w+)'")
 _WORKER_ON_SHARING = re.compile(r"copies failed\. They share (?:.* each copy has its own (.*)\.)?")
@@ -222,11 +224,29 @@ def group_settings(cell: Cell, group: str) -> dict[str, object]:
     return {**settings, **own} if isinstance(own, dict) else settings
 
 
+def pytest_lines(cell: Cell) -> list[str]:
+    """Plain text, and for most cells none."""
+    found = [line for text in cell.get("summaries", []) for line in text.splitlines()]
+    for char in cell.get("report_chars", ""):
+        if char == "s":
+            skipped = (test for test in cell["tests"] if test["outcome"] == "skipped")
+            reasons = Counter((module_of(test["id"]), test.get("message", "")) for test in skipped)
+            found += [f"SKIPPED [{n}] {module}: {why}" for (module, why), n in reasons.items()]
+        elif char in _LISTED:
+            outcome, word = _LISTED[char]
+            found += [
+                " - ".join(filter(None, (f"{word} {test['id']}", test.get("message"))))
+                for test in cell["tests"]
+                if test["outcome"] == outcome
+            ]
+    return found
+
+
 def from_pytest(record: Record) -> dict[str, list[str]]:
     """Plugins' summaries and the lines of `-r`, each text with the cells that gave it."""
     cells_with: dict[str, list[str]] = {}
     for cell in record["cells"]:
-        if lines := pytest_summary.lines(cell):
+        if lines := pytest_lines(cell):
             cells_with.setdefault("\n".join(lines), []).append(cell["id"])
     return cells_with
 

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
-from orchestrator.record.causes import Cause, causes
-from orchestrator.record.signatures import without_colour
+from orchestrator.record.causes import Cause, causes, without_colour
 from orchestrator.record.types import Record
 from orchestrator.reports import common, summary
 from orchestrator.reports.common import counted, first_few

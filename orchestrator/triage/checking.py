@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.matrix import model
@@ -223,3 +223,24 @@ def _regrouped(recorded: Job, cell: model.Cell) -> Job:
         cell=recorded.cell._replace(groups=groups, collect=cell.collect),
         groups=tuple(one.name for one in selected if not one.command),
     )
+
+
+def remarks_on(checked: Checked) -> Iterator[str]:
+    if not checked.edits:
+        return
+    for edit in checked.edits:
+        yield f"wrote {edit.name}"
+    if checked.findings:
+        yield f"the check found {_some([one.test for one in checked.findings])} racing too"
+    if checked.still_failing:
+        yield f"the change does not mend {_some(checked.still_failing)}"
+    if checked.clean_runs:
+        runs = "1 run" if checked.clean_runs == 1 else f"{checked.clean_runs} runs"
+        yield f"the change as written showed no further race in {runs}"
+    else:
+        yield "the change as written is not checked; raise --budget, or run and triage again"
+
+
+def _some(tests: list[str]) -> str:
+    more = f" and {len(tests) - 3} more" if len(tests) > 3 else ""
+    return ", ".join(tests[:3]) + more

@@ -1,16 +1,16 @@
-"""What triage says of each failure."""
+"""What triage found for each failure, as fields for `--json` and as text for the terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.files import shell_words
 from orchestrator.record.causes import Failure
 from orchestrator.record.types import Record
-from orchestrator.triage import evidence, inquiry
-from orchestrator.triage.bumps import Bumps
-from orchestrator.triage.evidence import Counts, Key
+from orchestrator.triage import evidence, inquiry, survey
+from orchestrator.triage.evidence import Bumps, Counts, Key
 from orchestrator.triage.inquiry import CauseName, Conclusion
 from orchestrator.triage.investigation import OpenInquiry
 from orchestrator.triage.survey import Surveyed
@@ -121,3 +121,63 @@ def command_for(report: str, failure: Failure, conclusion: Conclusion) -> str:
     if cause in _REPEATS_TO_SHOW:
         words.append(f"--repeat={_REPEATS_TO_SHOW[cause]}")
     return shell_words(words)
+
+
+_MEANINGS: dict[CauseName, str] = {
+    "always": "fails alone on one thread",
+    "threads": "passes alone and fails with copies. A race may be a real bug in the library",
+    "order": "passes alone and fails after earlier tests",
+    "imports": "fails alone, and passes once the other test modules are imported",
+    "load": "fails only beside other workers",
+    "flaky": "fails at times, with no cause that the trials could find",
+    "dependency": "passes with the packages of the green run",
+    "unreproduced": "did not fail again",
+}
+_IN_BULK = (survey.ONE_THREAD, survey.OWN_FIXTURES, survey.AS_RECORDED)
+_MOST_NAMED = 5
+
+
+def paragraphs(findings: Sequence[Finding]) -> Iterator[str]:
+    """One paragraph for each cluster."""
+    clusters: list[list[Finding]] = []
+    for finding in findings:
+        if finding.like is None:
+            clusters.append([])
+        clusters[-1].append(finding)
+    for cluster in clusters:
+        yield "\n  ".join(_lines(cluster)) + "\n"
+
+
+def _lines(cluster: list[Finding]) -> Iterator[str]:
+    tried, *alike = cluster
+    yield f"{tried.test} in {tried.cell}" + (f", and {len(alike)} like it" if alike else "")
+    yield f"{tried.cause}: {_MEANINGS[tried.cause]}"
+    yield from filter(None, (tried.note, tried.follows))
+    if tried.versions:
+        for name, version in tried.versions.items():
+            old, new = (version[side] or "not installed" for side in ("old", "new"))
+            yield f"broken by: {name} {old} -> {new}"
+    elif tried.culprits:
+        relation = "beside" if tried.cause == "load" else "after"
+        yield f"{relation}: {', '.join(tried.culprits[:10])}"
+    if tried.culprits_race:
+        yield "they do that harm only when they have copies"
+    if tried.fewest_threads:
+        yield f"fewest threads: {tried.fewest_threads}"
+    if tried.cause == "threads":
+        yield f"fixtures that the copies share: {', '.join(tried.shared_fixtures) or 'none'}"
+    if tried.passes_with_own_fixtures:
+        yield 'it passes with fixtures = "per-thread"'
+    distinct = {one.test: one for one in cluster}.values()
+    for label in _IN_BULK:
+        if counts := [one.counts[label] for one in distinct if label in one.counts]:
+            total = sum(map(Counter, counts), Counter[str]())
+            yield f"failed {total['failed']} of {total['trials']} {label}"
+    for label, count in tried.counts.items():
+        if label not in _IN_BULK:
+            yield f"failed {count['failed']} of {count['trials']} {label}"
+    for other in alike[:_MOST_NAMED]:
+        yield f"like it: {other.test} in {other.cell}"
+    if len(alike) > _MOST_NAMED:
+        yield f"and {len(alike) - _MOST_NAMED} more, which --json lists"
+    yield tried.command

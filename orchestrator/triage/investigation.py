@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from orchestrator.errors import CannotRun
 from orchestrator.record.types import Record, module_of
 from orchestrator.runner import replay
-from orchestrator.triage import clusters, evidence
-from orchestrator.triage.clusters import Cluster
+from orchestrator.triage import evidence, survey
 from orchestrator.triage.evidence import function_of
 from orchestrator.triage.inquiry import Case, Inquiry, Trial
-from orchestrator.triage.survey import Surveyed
+from orchestrator.triage.survey import Cluster, Surveyed
 from orchestrator.triage.trials import Answer, TrialRunner
 
 _SLOW_SHARE = 0.02  # of the budget, for one trial
@@ -77,7 +76,7 @@ def investigate(
     budget: float,
     say: Callable[[str], None],
 ) -> list[OpenInquiry]:
-    inquiries = [OpenInquiry(one, record, runner, budget) for one in clusters.clusters(surveyed)]
+    inquiries = [OpenInquiry(one, record, runner, budget) for one in survey.clusters(surveyed)]
     while runner.seconds_left > 0 and (waiting := [one for one in inquiries if one.trials]):
         waiting = waiting[:_AT_ONCE]
         answers = iter(runner.run([(one.failure, t) for one in waiting for t in one.trials]))
@@ -85,7 +84,7 @@ def investigate(
             one.hear([next(answers) for _ in one.trials])
             if not one.trials and one.note is None:
                 say(f"{one.failure.test['id']}: {one.conclusion.cause}")
-                for rest in clusters.clusters(_take_unlike(one, runner)):
+                for rest in survey.clusters(_take_unlike(one, runner)):
                     inquiries.append(OpenInquiry(rest, record, runner, budget))
         inquiries.sort(key=lambda one: len(one.cluster), reverse=True)
     return inquiries
@@ -98,7 +97,7 @@ def _take_unlike(held: OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
     if first.seems_a_race and conclusion.cause != "threads":
         # Only the belief in a race had joined its different errors.
         [staying] = [
-            alike for alike in clusters.by_error(held.cluster) if any(one is first for one in alike)
+            alike for alike in survey.by_error(held.cluster) if any(one is first for one in alike)
         ]
     elif first.passed_on_one_thread is False and conclusion.cause not in ("flaky", "load"):
         odd = _odd_functions(held, runner)

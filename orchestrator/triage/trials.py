@@ -12,14 +12,12 @@ from orchestrator import files
 from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix.model import Group
-from orchestrator.record.causes import Failure
-from orchestrator.record.signatures import signatures
+from orchestrator.record.causes import Failure, signatures
 from orchestrator.record.types import FAILING, Cell, Record, Result, Test, module_of
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job, Options, Progress
 from orchestrator.runner.run import run
-from orchestrator.triage.bumps import Bumps
-from orchestrator.triage.evidence import is_a_test, key_of, neighbours
+from orchestrator.triage.evidence import Bumps, is_a_test, key_of, neighbours
 from orchestrator.triage.inquiry import Trial
 
 _MOST_NEIGHBOURS = 16

@@ -7,10 +7,10 @@ import pytest
 from orchestrator.matrix.model import Group
 from orchestrator.record.causes import Failure
 from orchestrator.triage import entries, survey
-from orchestrator.triage.clusters import clusters
 from orchestrator.triage.entries import Entry
 from orchestrator.triage.evidence import Counts
 from orchestrator.triage.inquiry import Case, Inquiry
+from orchestrator.triage.survey import clusters
 
 SUSPECT = Case(threads=4, group_threads=4, iterations=1, passed_on_one_thread=True)
 

@@ -14,11 +14,10 @@ from typing import Any
 
 from orchestrator.files import shell_words
 from orchestrator.record.causes import Cause, causes
-from orchestrator.record.provenance import commit_of
-from orchestrator.record.rounds import rate_of
+from orchestrator.record.diff import commit_of
 from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test, Worker
-from orchestrator.record.verdicts import never_ran
-from orchestrator.reports import common, pytest_summary, summary
+from orchestrator.record.verdicts import never_ran, rate_of
+from orchestrator.reports import common, summary
 
 _BATCH = 500  # items encoded at once, so that a large record is never in memory twice
 _COLUMNS = frozenset(
@@ -221,7 +220,7 @@ class _Packer:
                 ]
                 for one in cell.get("setup", [])
             ],
-            "fromPytest": "\n".join(pytest_summary.lines(cell)),
+            "fromPytest": "\n".join(summary.pytest_lines(cell)),
             "notices": cell.get("notices", []),
             "warnings": [[w["text"], w["count"], w["tests"]] for w in cell.get("warnings", [])],
             "tables": _tables(cell),

@@ -58,7 +58,7 @@ class Threads:
     def pytest_configure(self, config: pytest.Config) -> None:
         self._run_parallel = RunParallel(config)
         if self._is_threaded:
-            from .kinds import copies_for  # a worker with one thread starts faster without it
+            from .per_thread import copies_for  # a worker with one thread starts faster without it
 
             self._copies_for = copies_for
             config.pluginmanager.register(_FirstToSee(self._note_as_written))
