@@ -14,6 +14,7 @@ from orchestrator.cli import shared
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.variables import misplaced
 from orchestrator.errors import CannotRun, UsageError
+from orchestrator.matrix.idle_groups import idle_groups
 from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.schema import json_schema
@@ -132,6 +133,8 @@ def execute(args: argparse.Namespace) -> int:
     problems += [text for cell in by_ci.values() for text in _bad_ci(cell)]
     doubts += [f"matrices/{one.matrix}.toml: {text}" for one in cells for text in misplaced(one)]
     problems += _idle_excludes(project)
+    for text, is_mistake in idle_groups(cells, project.root):
+        (problems if is_mistake else doubts).append(text)
     doubts += _batches_split_by_steps(project)
     for doubt in dict.fromkeys(doubts):
         shared.say(f"warning: {doubt}")

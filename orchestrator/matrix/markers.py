@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
+from collections.abc import Callable, Sequence
 
 _TOKEN = re.compile(r"""[ \t]*([(),=]|'[^'\\]*'|"[^"\\]*"|[\w:+.\[\]\\/-]+)[ \t]*""")
 _VALUE = re.compile(r"""['"].*|-?\d+|True|False|None""", re.DOTALL)
 _END = ""
+_MOST_NAMES = 10  # every combination of them is tried
+_HasMarker = Callable[[str], bool]
 
 
 class _Mistake(Exception):
@@ -15,11 +19,9 @@ class _Mistake(Exception):
 
 
 def mistake_in(expression: str) -> str | None:
-    """Why pytest would refuse the expression, or None if it takes it."""
+    """Say why pytest would refuse the expression, or return None if it takes it."""
     try:
-        tokens = _tokens(expression)
-        _read_operands(tokens)
-        _expect(tokens, _END)
+        _evaluate(expression, bool)
     except _Mistake as error:
         return str(error)
     except RecursionError:
@@ -27,8 +29,33 @@ def mistake_in(expression: str) -> str | None:
     return None
 
 
+def is_covered(expression: str | None, others: Sequence[str]) -> bool:
+    """Tell whether `others` are sure to select all that `expression` selects. None selects all."""
+    expressions = [*others, *([] if expression is None else [expression])]
+    if any(map(mistake_in, expressions)):  # it still holds a placeholder
+        return False
+    names: dict[str, bool] = {}
+    for text in expressions:
+        _evaluate(text, lambda name: names.setdefault(name, False))
+    if len(names) > _MOST_NAMES:
+        return False
+    for values in itertools.product((False, True), repeat=len(names)):
+        has = dict(zip(names, values, strict=True)).__getitem__
+        is_selected = expression is None or _evaluate(expression, has)
+        if is_selected and not any(_evaluate(other, has) for other in others):
+            return False
+    return True
+
+
+def _evaluate(expression: str, has: _HasMarker) -> bool:
+    tokens = _tokens(expression)
+    value = _read_operands(tokens, has)
+    _expect(tokens, _END)
+    return value
+
+
 def _tokens(expression: str) -> list[str]:
-    """In reverse, so that `pop` gives the next."""
+    """Split an expression into tokens, in reverse, so that `pop` gives the next."""
     tokens, position = [], 0
     while position < len(expression):
         if not (found := _TOKEN.match(expression, position)):
@@ -54,34 +81,37 @@ def _expect(tokens: list[str], wanted: str) -> None:
         raise _unexpected(repr(wanted) if wanted else "`and` or `or`", tokens[-1])
 
 
-def _read_operands(tokens: list[str]) -> None:
-    _read_operand(tokens)
-    while _accept(tokens, "and", "or"):
-        _read_operand(tokens)
+def _read_operands(tokens: list[str], has: _HasMarker) -> bool:
+    alternatives = [_read_operand(tokens, has)]
+    while tokens[-1] in ("and", "or"):
+        if tokens.pop() == "or":
+            alternatives.append(True)
+        alternatives[-1] &= _read_operand(tokens, has)
+    return any(alternatives)
 
 
-def _read_operand(tokens: list[str]) -> None:
+def _read_operand(tokens: list[str], has: _HasMarker) -> bool:
     if _accept(tokens, "not"):
-        _read_operand(tokens)
-    elif _accept(tokens, "("):
-        _read_operands(tokens)
+        return not _read_operand(tokens, has)
+    if _accept(tokens, "("):
+        value = _read_operands(tokens, has)
         _expect(tokens, ")")
-    else:
-        name = tokens.pop()
-        if name in (_END, "and", "or") or name[0] in "),='\"":
-            raise _unexpected("a marker's name", name)
-        if _accept(tokens, "("):
-            _read_arguments(tokens)
+        return value
+    name = tokens.pop()
+    if name in (_END, "and", "or") or name[0] in "),='\"":
+        raise _unexpected("a marker's name", name)
+    return has(f"{name}{_read_arguments(tokens)}" if _accept(tokens, "(") else name)
 
 
-def _read_arguments(tokens: list[str]) -> None:
-    names: list[str] = []
-    while not names or _accept(tokens, ","):
+def _read_arguments(tokens: list[str]) -> dict[str, str]:
+    arguments: dict[str, str] = {}
+    while not arguments or _accept(tokens, ","):
         name = tokens.pop()
-        if not name.isidentifier() or keyword.iskeyword(name) or name in names:
+        if not name.isidentifier() or keyword.iskeyword(name) or name in arguments:
             raise _Mistake("a marker's arguments are distinct name=value pairs")
-        names.append(name)
         _expect(tokens, "=")
-        if not _VALUE.fullmatch(tokens.pop()):
+        arguments[name] = tokens.pop()
+        if not _VALUE.fullmatch(arguments[name]):
             raise _Mistake(f"{name} takes text in quotes, a whole number, True, False or None")
     _expect(tokens, ")")
+    return arguments

@@ -240,3 +240,45 @@ def test_markers_are_judged_as_pytest_judges_them(text):
         assert mistake_in(text)
     else:
         assert mistake_in(text) is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "verdict"),
+    [
+        ('paths = "t/test_a.py"', 'paths = "./t/test_a.py"', "error"),
+        ('paths = "t/"', 'paths = ["t/sub", "t/*.py::test_x"]', "error"),
+        ('paths = "t/**/test_*.py"', 'paths = "t/*/test_[bc].py"', "error"),
+        ('paths = "t/test_a.py::TestA"', 'paths = "t/test_a.py::TestA::test_*"', "error"),
+        ('markers = "a or b and c"', 'markers = "c and (b or a)"', "error"),
+        ('uses = ["db", "net"]', 'uses = "db"', "error"),
+        ('paths = "."', 'markers = "slow"', "error"),
+        ('paths = "t"', "env.EXACT = 1", "error"),
+        ('markers = "a or not a"', 'uses = "db"', "error"),
+        ('paths = "t/sub/test_*.py"', 'paths = "t/sub"', "warning"),
+        ('paths = "t/sub"', 'paths = "t"', "ok"),
+        ('paths = "t/*/test_*.py"', 'paths = "t/**/test_*.py"', "ok"),
+        ('paths = "t/test_a.py::test_?"', 'paths = "t/test_a.py::test_*"', "ok"),
+        ('paths = "t/test_a.py::test_x"', 'paths = "t/test_a.py"', "ok"),
+        ('paths = "t/sub"', 'paths = "t/sub", markers = "slow"', "ok"),
+        ('markers = "a and b"', 'markers = "a"', "ok"),
+        ('markers = "gpu(n=1)"', 'markers = "gpu(n=2)"', "ok"),
+        ('command = ["true"]', 'paths = "t"', "ok"),
+    ],
+)
+def test_check_finds_a_group_that_can_get_no_test(load, command, tmp_path, first, second, verdict):
+    (tmp_path / "t/sub").mkdir(parents=True)
+    for name in ("test_a", "sub/test_b", "sub/conftest"):
+        (tmp_path / f"t/{name}.py").touch()
+    load(f'tests = "t"\ngroups.first = {{ {first} }}\ngroups.second = {{ {second} }}{ONE_CELL}')
+    code, output = command("check")
+    assert (code, output.partition(":")[0]) == (2 if verdict == "error" else 0, verdict)
+    assert ("groups.second: can get no test" in output and "axis" in output) == (verdict != "ok")
+
+
+def test_a_group_may_give_way_to_one_of_another_file_or_in_some_cells(load, command):
+    base = 'groups.old.markers = "slow"\n[axes]\npython = ["3.14", "3.14t"]'
+    load('extends = "_base.toml"\ngroups.new.markers = "slow"', _base=base)
+    code, output = command("check")
+    assert (code, "warning: matrices/_base.toml: groups.old: can get" in output) == (0, True)
+    load(f'{base}\n[[overrides]]\nwhen.python = "3.14t"\ngroups.new.markers = "slow"')
+    assert command("check") == (0, "ok: 2 cells in m\n")

@@ -1,0 +1,109 @@
+"""Find the groups that can get no test, because earlier groups take all that they select."""
+
+from __future__ import annotations
+
+import glob
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from orchestrator.matrix import markers
+from orchestrator.matrix.keys import SELECTORS
+from orchestrator.matrix.kinds import Place
+from orchestrator.matrix.model import Cell, Group
+from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.selectors import takes
+
+_ANY_TEXT = "\0" * 40  # only a `*` matches it
+_ADVICE = (
+    "a test is in one group only. To run the same tests with other settings, add an axis such as "
+    'mode = ["a", "b"], and set them in [[overrides]]; else put this group first or remove it'
+)
+
+
+def idle_groups(cells: Sequence[Cell], root: Path) -> Iterator[tuple[str, bool]]:
+    """Yield a message for each group that gets no test in any of these bound cells.
+
+    With it comes whether that is surely a mistake. It may be meant if the earlier groups stand in
+    another file or an override, and it may pass if it holds only for the files that are there now.
+    """
+    idle: dict[str, bool] = {}
+    busy = set()
+    for cell in {_selectors_of(cell): cell for cell in cells}.values():
+        groups = [group for group in cell.groups if not group.command]
+        for index, group in enumerate(groups):
+            if not (place := _place_of(group, cell)):
+                continue
+            where, earlier = str(place.at("groups").at(group.name)), groups[:index]
+            if _is_covered(group, earlier, cell, None):
+                beside = [other for other in earlier if _place_of(other, cell) == place]
+                idle[where] = idle.get(where, True) and _is_covered(group, beside, cell, None)
+            elif not group.is_catch_all and _is_covered(group, earlier, cell, root):
+                idle[where] = False
+            else:
+                busy.add(where)
+    for where, is_mistake in idle.items():
+        if where not in busy:
+            yield f"{where}: can get no test, since earlier groups take them; {_ADVICE}", is_mistake
+
+
+def _selectors_of(cell: Cell) -> object:
+    own = ((group.name, group.paths, group.markers, group.uses) for group in cell.groups)
+    return (cell.matrix, cell.tests, *own)
+
+
+def _place_of(group: Group, cell: Cell) -> Place | None:
+    """Return the table that gave the group its selectors. The implied catch-all has none."""
+    for place, table in reversed(cell.layers):
+        own = table.get("groups", {}).get(group.name)
+        if own is not None and (group.is_catch_all or own.keys() & SELECTORS):
+            return place
+    return None
+
+
+def _is_covered(group: Group, earlier: Sequence[Group], cell: Cell, root: Path | None) -> bool:
+    """Tell whether `earlier` take all of a group's tests: any at all, or those now in `root`."""
+    taken = [entry for other in earlier for entry in other.paths]
+    expressions = [other.markers for other in earlier if other.markers]
+
+    def are_taken(tests: list[str]) -> bool:
+        return bool(tests) and all(any(takes(own, test) for own in taken) for test in tests)
+
+    def is_taken(entry: str) -> bool:
+        if entry in taken or are_taken(_examples_of(entry)):
+            return True
+        return root is not None and bool(taken) and are_taken(_on_disk(entry, root))
+
+    everything = (cell.tests if "--pyargs" not in cell.pytest_args else ()) or ("*",)
+    if markers.is_covered(None, expressions) or all(map(is_taken, everything)):
+        return True
+    return (
+        not group.is_catch_all
+        and all(map(is_taken, group.paths))
+        and all(any(fixture in other.uses for other in earlier) for fixture in group.uses)
+        and (not group.markers or markers.is_covered(group.markers, expressions))
+    )
+
+
+def _examples_of(entry: str) -> list[str]:
+    """Return ids that another entry takes only if it takes all that this one does."""
+    path, name = TestId.parse(entry)
+    name, examples = re.sub(r"[*?]", _ANY_TEXT, name), []
+    for folders in (".", "/".join("*" * 9)):
+        deep = "/".join(folders if part == "**" else part for part in path.split("/"))
+        module = posixpath.normpath(re.sub(r"[*?]|\[.+?\]", _ANY_TEXT, deep))
+        examples.append(str(TestId(module, name)))
+    return examples
+
+
+def _on_disk(entry: str, root: Path) -> list[str]:
+    """Return an example id for each module that an entry selects now."""
+    path, name = TestId.parse(entry)
+    patterns = (f"{path}/**/*.py", path) if path not in ("*", ".") else ()  # not the whole project
+    files = (file for part in patterns for file in glob.iglob(part, root_dir=root, recursive=True))
+    return [
+        str(TestId(file.as_posix(), re.sub(r"[*?]", _ANY_TEXT, name)))
+        for file in map(Path, files)
+        if (root / file).is_file() and file.name not in ("conftest.py", "__init__.py")
+    ]
