@@ -5,33 +5,20 @@ from __future__ import annotations
 
 import errno
 import gc
-import io
-import os
 import sys
 from collections.abc import Callable, Sequence
 
+from orchestrator.cli import streams
 from orchestrator.cli.commands import dispatch
 from orchestrator.errors import EXIT_INTERRUPTED, CannotRun, OrchestratorError, UsageError
 
 
-def _let_streams_print_anything() -> None:
-    # On Windows a pipe or a file would get the system's code page, which no CI service reads.
-    encoding = "utf-8" if os.name == "nt" and not os.environ.get("PYTHONIOENCODING") else None
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
-
-
 def guarded(action: Callable[[], int]) -> int:
-    """The one place where an expected error becomes a message."""
-    _let_streams_print_anything()
+    """Call `action`, and turn an expected error into its messages and its exit code."""
     try:
         return action()
     except OrchestratorError as caught:
         error = caught
-    except BrokenPipeError:  # as with `orchestrator list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except OSError as caught:
         where = f"{caught.filename}: " if caught.filename else ""
         if caught.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -55,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def console() -> None:
+    streams.prepare()
     # A run makes many objects and next to no garbage, and the last collection delays the exit.
     gc.set_threshold(100_000)
     code = main()

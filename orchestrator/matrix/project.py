@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -15,53 +16,62 @@ FOLDER = "matrices"
 
 
 def find_root(start: Path) -> Path | None:
-    """The nearest folder, from `start` upwards, that holds matrix files."""
+    """Return the nearest folder, from `start` upwards, that holds matrix files."""
     start = start.resolve()
-    return next((folder for folder in (start, *start.parents) if _matrix_files(folder)), None)
+    return next((folder for folder in (start, *start.parents) if matrix_files(folder)), None)
 
 
-def _matrix_files(root: Path) -> list[Path]:
+def matrix_files(root: Path) -> list[Path]:
     # Editors leave hidden lock and backup files beside the real ones.
     return sorted(path for path in (root / FOLDER).glob("*.toml") if path.name[0] != ".")
 
 
 def load_project(start: Path) -> Project:
-    """Every matrix of the project, or a `UsageError` with all that is wrong."""
+    """Read every matrix of the project. Raises a `UsageError` with all that is wrong."""
+    project, problems = read_project(start)
+    if problems:
+        raise UsageError(*dict.fromkeys(text for texts in problems.values() for text in texts))
+    return project
+
+
+def read_project(start: Path) -> tuple[Project, dict[str, list[str]]]:
+    """Read every matrix, and return the problems by the stem of the file that has them.
+
+    A matrix with problems has the cells that could be made out, which must not be run.
+    """
     root = find_root(start)
     if root is None:
         raise UsageError(
             f"no {FOLDER}/NAME.toml in {start} or above it; `orchestrator init` writes a first one"
         )
-    problems: list[str] = []
+    problems: dict[str, list[str]] = {}
     matrices = []
-    for path in _matrix_files(root):
-        layers = read_layers(path, root, problems)
-        if not re.fullmatch(NAME, path.stem):
-            problems.append(f"{FOLDER}/{path.name}: rename the file: {NAME_RULE}")
-        elif layers and not path.name.startswith("_"):
-            matrices.append(expand(path.stem, layers))
-    if not problems:
-        problems += _name_clashes(matrices)
-    if not problems and not matrices:
-        problems.append(f"{FOLDER}/ holds only bases; add a file whose name does not start with _")
-    if problems:
-        raise UsageError(*dict.fromkeys(problems))
-    return Project(root, tuple(matrices))
+    for path in matrix_files(root):
+        name = path.stem
+        layers = read_layers(path, root, problems.setdefault(name, []))
+        if not re.fullmatch(NAME, name):
+            problems[name].append(f"{FOLDER}/{path.name}: rename the file: {NAME_RULE}")
+        if not name.startswith("_"):
+            matrices.append(expand(name, layers) if layers else Matrix(name, "", ()))
+    for name, clash in _name_clashes([matrix for matrix in matrices if not problems[matrix.name]]):
+        problems[name].append(clash)
+    if not matrices and not any(problems.values()):
+        raise UsageError(f"{FOLDER}/ holds only bases; add a file whose name does not start with _")
+    return Project(root, tuple(matrices)), {name: own for name, own in problems.items() if own}
 
 
-def _name_clashes(matrices: list[Matrix]) -> list[str]:
+def _name_clashes(matrices: list[Matrix]) -> Iterator[tuple[str, str]]:
     # Names become folders, and some file systems ignore case.
     owners = {matrix.name.lower(): matrix.name for matrix in matrices}
-    clashes = []
     for matrix in matrices:
         for cell in matrix.cells:
             names = [cell.id, *(f"{cell.id}-{group.name}" for group in cell.groups)]
             if clash := next((name for name in names if name.lower() in owners), None):
                 other = owners[clash.lower()]
                 also = "" if other == matrix.name else f" (the other is in {FOLDER}/{other}.toml)"
-                clashes.append(
+                message = (
                     f"{FOLDER}/{matrix.name}.toml: two sessions are named {clash!r}{also}; "
                     "remove the duplicate, or give the row an `id`"
                 )
+                yield matrix.name, message
             owners.update((name.lower(), matrix.name) for name in names)
-    return clashes

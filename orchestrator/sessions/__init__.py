@@ -1,25 +1,27 @@
-"""nox sessions. Each calls what `orchestrator run` calls."""
+"""Offer each matrix, cell and group as a nox session that does what `orchestrator run` does."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import nox
-import nox.command
 
 from orchestrator import files
+from orchestrator.cli import streams
 from orchestrator.cli.commands import split_at_dashes
 from orchestrator.cli.main import guarded
+from orchestrator.cli.shared import say
 from orchestrator.errors import EXIT_INTERRUPTED, UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.axes import id_part
-from orchestrator.matrix.model import Project
-from orchestrator.matrix.project import load_project
+from orchestrator.matrix.model import Cell, Matrix, Project
+from orchestrator.matrix.project import matrix_files, read_project
 from orchestrator.matrix.selection import Selected, select
 from orchestrator.sessions import nox_internals
 
@@ -31,68 +33,108 @@ class _Session(NamedTuple):
     machine: str | None = None  # what it is for, if that is not this one
     python: str | bool = False
     tags: Sequence[str] = ()
+    problems: Sequence[str] = ()  # those of its matrix, with which it fails
 
 
-def _sessions_of(project: Project) -> list[_Session]:
-    sessions = []
-    for matrix in project.matrices:
-        count = len(matrix.cells)
-        about = matrix.description or ("1 cell" if count == 1 else f"{count} cells")
-        sessions.append(_Session(matrix.name, about, ()))
-        for cell in matrix.cells:
-            # Only cells carry tags and a Python, so that -t and -p pick each test once.
-            tags = [id_part(axis, value) for axis, value in cell.axes.items()]
-            machine, within = host.foreign(cell.axes), (matrix.name, cell.id)
-            sessions.append(_Session(cell.id, "", within[:1], machine, cell.axes["python"], tags))
-            sessions += [
-                _Session(f"{cell.id}-{name}", "", within, machine) for name in cell.group_names
-            ]
-    return sessions
+def _sessions_of(matrix: Matrix) -> Iterator[_Session]:
+    count = len(matrix.cells)
+    about = matrix.description or ("1 cell" if count == 1 else f"{count} cells")
+    yield _Session(matrix.name, about, ())
+    for cell in matrix.cells:
+        # Only cells carry tags and a Python, so that -t and -p pick each test once.
+        tags = [id_part(axis, value) for axis, value in cell.axes.items()]
+        machine, within = host.foreign(cell.axes), (matrix.name, cell.id)
+        yield _Session(cell.id, "", within[:1], machine, cell.axes["python"], tags)
+        yield from (_Session(f"{cell.id}-{name}", "", within, machine) for name in cell.group_names)
+
+
+def _failing_sessions_of(matrix: Matrix, problems: Sequence[str], root: Path) -> list[_Session]:
+    """Return the sessions of a matrix that has mistakes.
+
+    A mistake may hide cells, whose absence would let `-t`, `-k` or `-p` pass. So the matrix's own
+    session answers to each word of the selection that could be a cell's: one that holds a digit,
+    or that stands among the values of a matrix file.
+    """
+    arguments = [re.sub(r"^-\w", "", word) for word in split_at_dashes(sys.argv[1:])[0]]
+    arguments += [*(nox.options.tags or ()), *(nox.options.pythons or ())]
+    wanted = re.sub(r"\bnot\s+\w+", "", f"{' '.join(arguments)} {nox.options.keywords or ''}")
+    readable = (path for path in matrix_files(root) if path.is_file() and os.access(path, os.R_OK))
+    text = "\n".join(path.read_text("utf-8", "replace") for path in readable)
+    values = re.sub(r"(?m)^\s*(#.*|\[\[?[\w.-]+\]\]?$|[\w.-]+ *=)", "", text).lower()
+    words = dict.fromkeys(re.findall(r"(?<![\w-])\w[\w.+-]*", wanted))
+    tags = [word for word in words if re.search(r"\d", word) or word.lower() in values]
+    python = next((word for word in tags if re.fullmatch(r"3\.[\d.]+t?", word)), None)
+    whole, *parts = (session._replace(problems=problems) for session in _sessions_of(matrix))
+    description = "fails until its file is corrected"
+    return [whole._replace(description=description, python=python or False, tags=tags), *parts]
 
 
 def register(root: str | os.PathLike[str] | None) -> None:
     def load() -> int:
-        project = load_project(Path(root or Path.cwd()))
-        _Sessions(project).register()
+        _Sessions(*read_project(Path(root or Path.cwd()))).register()
         return 0
 
+    streams.prepare()
     if code := guarded(load):
         raise SystemExit(code)
 
 
-def _refuse_clashes(names: Sequence[str]) -> int:
-    if names:
-        advice = "rename the noxfile's session or the matrix"
-        raise UsageError(*(f"two sessions are named {name!r}; {advice}" for name in names))
+def _refuse(problems: Sequence[str]) -> int:
+    if problems:
+        raise UsageError(*dict.fromkeys(problems))
     return 0
 
 
+def _clashes(names: Sequence[str]) -> list[str]:
+    advice = "rename the noxfile's session or the matrix"
+    return [f"two sessions are named {name!r}; {advice}" for name in names]
+
+
 class _Sessions:
-    def __init__(self, project: Project) -> None:
-        self._project = project
-        self._sessions = {session.name: session for session in _sessions_of(project)}
+    """The sessions of one project, and the groups that they have run so far."""
+
+    def __init__(self, project: Project, problems: Mapping[str, Sequence[str]]) -> None:
+        sound = tuple(matrix for matrix in project.matrices if matrix.name not in problems)
+        self._project = project._replace(matrices=sound)
+        sessions = [session for matrix in sound for session in _sessions_of(matrix)]
+        for matrix in project.matrices:
+            if matrix.name in problems:
+                sessions += _failing_sessions_of(matrix, problems[matrix.name], project.root)
+        # nox itself refuses the name of a cell that a mistake hides, so say the reason now.
+        for first in dict.fromkeys(texts[0] for texts in problems.values()):
+            say(f"warning: {first}")
+        self._sessions = {session.name: session for session in sessions}
         self._claimed: set[str] = set()
 
     def register(self) -> None:
-        _refuse_clashes(
-            [name for name in nox_internals.registered_sessions() if name in self._sessions]
-        )
-        ours = {name: self._register(session) for name, session in self._sessions.items()}
+        earlier = nox_internals.registered_sessions()
+        _refuse(_clashes([name for name in earlier if name in self._sessions]))
+        for session in self._sessions.values():
+            self._register(session)
+        ours = {
+            name: function
+            for name, function in nox_internals.registered_sessions().items()
+            if name in self._sessions
+        }
 
         # nox lets a later session replace an earlier one.
         def check(found: Mapping[str, object]) -> None:
-            replaced = [name for name, one in ours.items() if found.get(name, one) is not one]
-            if code := guarded(lambda: _refuse_clashes(replaced)):
+            replaced = [name for name in ours if found.get(name, ours[name]) is not ours[name]]
+            if code := guarded(lambda: _refuse(_clashes(replaced))):
                 raise SystemExit(code)
 
         nox_internals.after_noxfile(check)
 
-    def _register(self, own: _Session) -> object:
+    def _register(self, own: _Session) -> None:
         def body(session: nox.Session) -> None:
-            self._run(own, session)
+            code = guarded(lambda: _refuse(own.problems) or self._run(own, session))
+            if code == EXIT_INTERRUPTED:
+                raise KeyboardInterrupt
+            if code:
+                nox_internals.fail(session, f"exit code {code}")
 
         body.__doc__ = own.description or None
-        return nox.session(
+        nox.session(
             name=own.name,
             python=own.python,
             venv_backend="none",
@@ -101,58 +143,50 @@ class _Sessions:
             allow_parallel=True,
         )(body)
 
-    def _run(self, own: _Session, session: nox.Session) -> None:
+    def _run(self, own: _Session, session: nox.Session) -> int:
         invocation = nox_internals.invocation_of(session)
-        if invocation.changes_python:
+        if None in invocation:
+            session.warn("this nox is newer than nox-orchestrator, which may miss its options")
+        if invocation.changes_python or session.python != own.python:
             session.error("a cell's Python is set by its matrix; add the version to its [axes]")
-        chosen = self._sessions.keys() & invocation.chosen
-        is_named = own.name in invocation.named
-        if not is_named and _is_alias(own.name, invocation.named):
-            session.skip("nox took another name for this one; it was not asked for")
-        if own.machine and not is_named:
-            session.skip(f"it is for {own.machine}")
+        sound = (self._sessions.get(name) for name in invocation.chosen or ())
+        chosen = {other.name for other in sound if other and not other.problems}
+        # To skip a session that was asked for would be green, so in doubt it counts as named.
+        if invocation.named is not None and own.name not in invocation.named:
+            if _is_alias(own.name, invocation.named):
+                session.skip("nox took another name for this one; it was not asked for")
+            if own.machine:
+                session.skip(f"it is for {own.machine}")
         if not own.machine and (wider := chosen.intersection(own.within)):
             session.skip(f"it is part of {min(wider)}")
-        verdict = ""
+        from orchestrator.cli.run import run_selection
 
-        def run() -> int:
-            nonlocal verdict
-            from orchestrator.cli.run import run_selection
-
-            args = _parse(session.posargs)
-            args.install_only |= invocation.install_only
-            if not invocation.may_download_python:
-                args.download_python = "never"
-            args.has_siblings = len(chosen) > 1 or invocation.is_parallel
-            if args.out and args.has_siblings:
-                args.out /= own.name
-            # The filters apply to all that nox has chosen, and may leave this session nothing.
-            among = [] if invocation.is_parallel else list(chosen)
-            kept = {
-                one.cell.id: one.groups
-                for one in select(self._project, among, args.where, args.group)
-            }
-            selection = [
-                one._replace(groups=tuple(g for g in one.groups if g in kept.get(one.cell.id, ())))
-                for one in select(self._project, [own.name])
-            ]
-            if not any(one.groups for one in selection):
-                session.skip("--where or --group leaves it out")
-            if not (selection := self._unclaimed(selection, invocation.is_parallel)):
-                session.skip("another session has its tests")
-            code, verdict = run_selection(self._project.root, selection, args, under_nox=True)
-            return code
-
-        code = guarded(run)
-        if code == EXIT_INTERRUPTED:
-            raise KeyboardInterrupt
-        if code:
-            raise nox.command.CommandFailed(f"exit code {code}")
-        if verdict == "partial":  # nox has no word for it, and "successful" would be false
+        args, is_parallel = _parse(session.posargs), bool(invocation.is_parallel)
+        args.install_only |= bool(invocation.install_only)
+        if invocation.forbids_downloads:
+            args.download_python = "never"
+        args.has_siblings = len(chosen) != 1 or is_parallel
+        if args.out and (len(chosen) > 1 or is_parallel or self._claimed):
+            args.out /= own.name
+        # The filters apply to all that nox has chosen, and may leave this session nothing.
+        filtered = select(self._project, [] if is_parallel else [*chosen], args.where, args.group)
+        kept = {(cell.id, group) for cell, groups, _ in filtered for group in groups}
+        whole = select(self._project, [own.name])
+        selection = _narrowed(whole, lambda cell, group: (cell.id, group) in kept)
+        if not selection:
+            session.skip("--where or --group leaves it out")
+        if not (selection := self._unclaimed(selection, is_parallel)):
+            session.skip("another session has its tests")
+        code, verdict = run_selection(self._project.root, selection, args, under_nox=True)
+        if verdict == "partial" and not code:  # nox has no word for it, and "successful" is false
             session.skip("partial: the groups that need a GPU did not run")
+        return code
 
     def _unclaimed(self, selection: list[Selected], is_parallel: bool) -> list[Selected]:
-        """Under `nox -j` no session knows the others, so the first to ask for a group gets it."""
+        """Take the groups that no other session has taken.
+
+        Under `nox -j` no session knows the others, so the first to ask for a group gets it.
+        """
         folder = None
         if is_parallel:
             import psutil
@@ -163,7 +197,10 @@ class _Sessions:
             name = f"{parent.pid}-{parent.create_time():.0f}"
             folder = files.state_folder(self._project.root, "claims", name)
 
-        def claim(name: str) -> bool:
+        def claim(cell: Cell, group: str) -> bool:
+            name = f"{cell.id}-{group}"
+            if host.foreign(cell.axes):
+                return True
             if name in self._claimed:
                 return False
             self._claimed.add(name)
@@ -171,26 +208,28 @@ class _Sessions:
                 if folder:
                     (folder / name).touch(exist_ok=False)
             except FileExistsError:
-                print(f"{name} is left to another session", file=sys.stderr)
+                say(f"{name} is left to another session")
                 return False
             return True
 
-        kept = (
-            one
-            if host.foreign(one.cell.axes)
-            else one._replace(groups=tuple(g for g in one.groups if claim(f"{one.cell.id}-{g}")))
-            for one in selection
-        )
-        return [one for one in kept if one.groups]
+        return _narrowed(selection, claim)
 
 
-def _is_alias(name: str, asked: Sequence[str]) -> bool:
-    """nox compares names as Python expressions, so `-s cell-3.1` also picks `cell-3.10`."""
+def _narrowed(selection: list[Selected], keeps: Callable[[Cell, str], bool]) -> list[Selected]:
+    narrowed = (
+        Selected(cell, tuple(group for group in groups if keeps(cell, group)), named_exactly)
+        for cell, groups, named_exactly in selection
+    )
+    return [selected for selected in narrowed if selected.groups]
+
+
+def _is_alias(name: str, asked: Collection[str]) -> bool:
+    """Tell whether nox mistook a name: it compares `cell-3.1` and `cell-3.10` as expressions."""
     return any(name.rstrip("0") == other.rstrip("0") for other in asked)
 
 
 def _parse(posargs: Sequence[str]) -> argparse.Namespace:
-    """The options of `run` are taken; the rest, and all after a second --, goes to pytest."""
+    """Read the options of `run`. The rest, and all after a second --, goes to pytest."""
     from orchestrator.cli import run, shared
 
     own, rest = split_at_dashes(posargs)

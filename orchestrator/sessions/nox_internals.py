@@ -1,49 +1,79 @@
-"""All that is used of nox beyond its documented interface. test_nox_internals.py watches it."""
+"""Every use of nox beyond its documented interface.
+
+A release of nox may move any of these names, so each use has a fallback that still runs the tests.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import nox
-import nox.registry
+
+_Value = TypeVar("_Value")
 
 
 class Invocation(NamedTuple):
-    """How nox was called, as far as our sessions must know."""
+    """How nox was called. None stands for what this release of nox does not tell."""
 
-    chosen: frozenset[str]  # every session that this process runs
-    named: Sequence[str]  # by -s, unless -t or -k has made nox ignore that
-    changes_python: bool  # --force-python or --extra-python
-    install_only: bool
-    may_download_python: bool
-    is_parallel: bool  # under -j, where each session has a process of its own
+    chosen: frozenset[str] | None  # every session that this process runs
+    named: frozenset[str] | None  # by -s, unless -t or -k has made nox ignore that
+    changes_python: bool | None  # --force-python or --extra-python
+    install_only: bool | None
+    forbids_downloads: bool | None
+    is_parallel: bool | None  # under -j, where each session has a process of its own
+
+
+def _unless_moved(read: Callable[[], _Value]) -> _Value | None:
+    try:
+        return read()
+    except (AttributeError, ImportError, TypeError):
+        return None
 
 
 def invocation_of(session: nox.Session) -> Invocation:
-    config, manifest = session._runner.global_config, session._runner.manifest
-    is_by_name = config.tags is None and not config.keywords
+    config: Any = _unless_moved(lambda: session._runner.global_config)
+    manifest: Any = _unless_moved(lambda: session._runner.manifest)
+
+    def chosen() -> frozenset[str]:
+        return frozenset(runner.name for runner in (*manifest._consumed, *manifest._queue))
+
+    def named() -> frozenset[str]:
+        is_by_name = config.tags is None and not config.keywords
+        return frozenset((config.sessions or ()) if is_by_name else ())
+
     return Invocation(
-        chosen=frozenset(one.name for one in (*manifest._consumed, *manifest._queue)),
-        named=(config.sessions or ()) if is_by_name else (),
-        changes_python=bool(config.force_pythons or config.extra_pythons),
-        install_only=bool(config.install_only),
-        may_download_python=config.download_python != "never",
-        is_parallel=bool(config.parallel_worker),
+        chosen=_unless_moved(chosen),
+        named=_unless_moved(named),
+        changes_python=_unless_moved(lambda: bool(config.force_pythons or config.extra_pythons)),
+        install_only=_unless_moved(lambda: bool(config.install_only)),
+        forbids_downloads=_unless_moved(lambda: config.download_python == "never"),
+        is_parallel=_unless_moved(lambda: session.parallel),
     )
 
 
+def fail(session: nox.Session, reason: str) -> NoReturn:
+    """End a session as "failed". The documented way is as red, but calls it "aborted"."""
+    if failure := _unless_moved(lambda: importlib.import_module("nox.command").CommandFailed):
+        raise failure(reason)
+    session.error(reason)
+
+
 def registered_sessions() -> Mapping[str, object]:
-    return nox.registry.get()
+    return _unless_moved(lambda: dict(importlib.import_module("nox.registry").get())) or {}
 
 
 def after_noxfile(inspect: Callable[[Mapping[str, object]], None]) -> None:
     """Call `inspect` with all sessions. nox asks its registry for them once the noxfile is read."""
-    original = nox.registry.get
+    registry: Any = _unless_moved(lambda: importlib.import_module("nox.registry"))
+    if not (original := getattr(registry, "get", None)):
+        return
 
-    def get() -> dict[str, Any]:
-        sessions = original()
-        inspect(sessions)
+    def get(*args: object, **kwargs: object) -> object:
+        sessions = original(*args, **kwargs)
+        if isinstance(sessions, Mapping):
+            inspect(sessions)
         return sessions
 
-    nox.registry.get = get
+    registry.get = get

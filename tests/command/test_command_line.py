@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -67,3 +68,55 @@ def test_a_terminal_gets_live_progress(project):
         assert run.wait() == 0
     os.close(screen)
     assert re.search(rb"\x1b\[.*1 done, 2 found so far", shown)
+
+
+def without_a_reader(project, command, descriptors, how):
+    """Run a command whose descriptors are closed, or are pipes that nobody reads."""
+
+    def spoil():
+        reading, writing = os.pipe()
+        os.close(reading)
+        for descriptor in descriptors:
+            os.close(descriptor) if how == "closed" else os.dup2(writing, descriptor)
+
+    env = {**project.env, "GITHUB_ACTIONS": "true"}  # so that a run writes to both streams
+    options = {"cwd": project.root, "env": env, "capture_output": True, "text": True}
+    return subprocess.run(command, preexec_fn=spoil, timeout=300, **options)
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("command", "descriptors", "how"),
+    [
+        ([*ORCHESTRATOR, "run"], [0, 1, 2], "closed"),
+        ([*ORCHESTRATOR, "run"], [1, 2], "cut"),
+        ([*NOX, "-s", "m", "--"], [0, 2], "closed"),
+        ([*NOX, "-s", "m", "--"], [1, 2], "cut"),
+    ],
+)
+def test_streams_without_a_reader_change_no_verdict(project, command, descriptors, how):
+    project.matrix("threads = 1")
+    project.write("noxfile.py", NOXFILE)
+    for code, verdict in enumerate(["passed", "failed"]):
+        project.write("test_a.py", f"def test_a(): assert {verdict!r} == 'passed'")
+        done = without_a_reader(project, [*command, "--out", verdict], descriptors, how)
+        record = json.loads((project.root / verdict / "report.json").read_text())
+        assert (done.returncode, record["verdict"]) == (code, verdict)
+
+
+@posix_only
+@pytest.mark.parametrize("how", ["closed", "cut"])
+def test_streams_without_a_reader_change_no_exit_code(project, how):
+    project.matrix()
+    for words, code in [("list", 0), ("check", 0), ("--help", 0), ("show nothing", 2)]:
+        done = without_a_reader(project, [*ORCHESTRATOR, *words.split()], [1, 2], how)
+        assert done.returncode == code, words
+    assert without_a_reader(project, [*ORCHESTRATOR, "check"], [2], how).stdout == ""
+
+
+@posix_only
+def test_no_file_takes_the_place_of_a_closed_stream(project):
+    project.matrix()
+    probe = "import os; print([os.path.samestat(os.fstat(n), os.stat(os.devnull)) for n in (0, 2)])"
+    command = [*ORCHESTRATOR, "exec", CELL, "--", "python", "-c", probe]
+    assert without_a_reader(project, command, [0, 2], "closed").stdout == "[True, True]\n"

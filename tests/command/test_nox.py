@@ -130,3 +130,43 @@ def test_a_cell_for_another_machine_fails_only_if_it_is_named(project):
     project.nox("-t", f"py{PYTHON}").expect(0)
     assert ran(project) == ["a ipc", "a rest"]
     assert "this cell is for ppc64le" in project.nox("-s", "m", f"{CELL}-ppc64le").expect(1).stderr
+
+
+MISTAKES = {"threds = 1": "threds: unknown key", 'tests = ["a': "not valid TOML"}
+
+
+@pytest.fixture(params=MISTAKES)
+def mistake(project, request):
+    """Adds the matrix `bad` with a mistake, which hides its cells or does not."""
+    project.matrix(request.param, python=[PYTHON, "3.99"], name="bad", axes='suite = ["graphs"]')
+    own = "@nox.session(python=False, tags=['style', 'graphs'])\ndef lint(session): print('linted')"
+    project.write("noxfile.py", f"import nox\n{NOXFILE}{own}")
+    return MISTAKES[request.param]
+
+
+def test_a_mistake_in_a_matrix_stops_no_other_session(project, mistake):
+    for args in ("-s lint", "-t style", "-k lint", ""):
+        assert project.nox(*args.split()).expect(0).stdout == "linted\n"
+    project.nox("-s", f"{CELL}-b-ipc").expect(0)
+    assert ran(project) == ["b ipc"]
+    listed = project.nox("-l", "--json", "-t", "graphs").expect(0)
+    assert {"bad", "lint"} <= {entry["name"] for entry in json.loads(listed.stdout)}
+    assert mistake in listed.stderr
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["-s", "bad"],
+        ["-s", "bad-py3.99-graphs-parallel"],
+        ["-t", "graphs"],
+        ["-j2", "-t", "style", "py3.99"],
+        ["-k", "graphs and not style or lint"],
+        ["-k", "bad", "-p", "3.99"],
+    ],
+)
+def test_a_selection_that_may_reach_a_matrix_with_a_mistake_fails(project, mistake, args):
+    result = project.nox(*args)
+    assert result.code in (1, 3)
+    assert mistake in result.stderr
+    assert "Traceback" not in result.stderr + result.stdout

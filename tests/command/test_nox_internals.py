@@ -19,8 +19,8 @@ NOXFILE = """
     @nox.session(python=False, tags=["all"], allow_parallel=True)
     def probe(session):
         found = nox_internals.invocation_of(session)._asdict()
-        found.update(chosen=sorted(found["chosen"]), early=early, late=seen[-1])
-        open("found.json", "w").write(json.dumps(found))
+        found.update(early=early, late=seen[-1])
+        open("found.json", "w").write(json.dumps(found, default=sorted))
 
     @nox.session(python=False, tags=["all"])
     def last(session): pass
@@ -31,7 +31,7 @@ PLAIN = {
     "named": [],
     "changes_python": False,
     "install_only": False,
-    "may_download_python": True,
+    "forbids_downloads": False,
     "is_parallel": False,
     "early": ["first"],
     "late": EVERY_SESSION,
@@ -45,7 +45,7 @@ PLAIN = {
         (
             "-s probe --install-only --download-python never --extra-python 3.12",
             {"chosen": ["probe"], "named": ["probe"], "install_only": True}
-            | {"may_download_python": False, "changes_python": True},
+            | {"forbids_downloads": True, "changes_python": True},
         ),
         ("-j2 -s first probe", {"chosen": ["probe"], "named": ["probe"], "is_parallel": True}),
     ],
