@@ -14,6 +14,7 @@ _NAMES = frozenset(
     (
         *("e", "cell", "matrix", "axes", "group", "groups", "groups_without_gpu", "worker", "log"),
         *("id", "nodeid", "subject", "module", "modules", "tests", "shared_fixtures", "uses"),
+        *("separable_fixtures", "blamed_fixture"),
         *("activity", "outcome", "kind", "verdict", "options", "settings", "packages", "sources"),
         *("shards", "hash_seed", "source", "version", "python", "cuda_bindings"),
     )

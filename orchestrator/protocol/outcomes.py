@@ -3,6 +3,7 @@
 Each type comes as its required keys and then its optional ones, which are left out when empty.
 """
 
+import re
 from typing import Any, Literal, TypedDict, get_args
 
 # From best to worst. `not-run` stands apart: it is what a test has until it has an attempt.
@@ -24,6 +25,9 @@ FAILING: frozenset[Outcome] = frozenset(("error", "failed", "timeout", "crashed"
 # What a problem makes of the verdict. `usage` is an `error` with exit code 2, and `missing` is a
 # `failed` that a merge found.
 ProblemKind = Literal["failed", "error", "usage", "missing"]
+
+# Colours, and the other codes for a terminal that tools print along with them.
+_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
 
 
 class Subtest(TypedDict):
@@ -56,13 +60,17 @@ class Result(_Result, total=False):
     """What a test and each of its attempts have in common."""
 
     message: str  # one line: the error, or the reason for a skip
+    error: str  # the message without the note on copies that ends it, where it has one
     details: str  # the failure as pytest prints it, or the stack of a crash
     output: str  # captured output; kept for failures only
     nodeid: str  # pytest's own id, where that is not ours
     line: int  # of the failure in the test's file, from 1
     single_thread_reason: str
+    ended_early: bool  # it was to have copies, and ended before they began
     failed_copies: int
     shared_fixtures: list[str]  # what the copies of a failed test had in common
+    separable_fixtures: list[str]  # those that "per-thread" would part; unknown after a crash
+    blamed_fixture: str  # in whose set-up a copy failed or was blocked
     uses: list[str]  # the fixtures of a test that was given copies
     subtests: list[Subtest]
     properties: list[list[str]]  # [name, value] from record_property
@@ -75,6 +83,10 @@ class Result(_Result, total=False):
     worker: str
     at: float  # when it started, in seconds since the epoch
     round: int  # of --repeat, from 0
+
+
+def without_colours(text: str) -> str:
+    return _COLOURS.sub("", text) if "\x1b" in text else text
 
 
 def size_text(size: float) -> str:

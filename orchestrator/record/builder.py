@@ -91,6 +91,12 @@ class _CellBuilder:
             self.workers[name] = Worker(id=name, group=group, started=started, modules=[], tests=[])
         self.workers[name].update(_fields(event, "worker"))
 
+    def add_import(self, module: str, sender: str) -> None:
+        worker = self.workers[sender]
+        worker["modules"].append(module)
+        if not worker["tests"]:
+            worker["imported_first"] = len(worker["modules"])
+
     def add_attempt(self, event: Attempt, sender: str | None) -> None:
         test_id, attempt = event["id"], _result(event, sender)
         worker = self.workers.get(attempt.get("worker", ""))
@@ -103,17 +109,19 @@ class _CellBuilder:
         if event.get("nodeid", test_id) != test_id:
             entry["nodeid"] = event["nodeid"]
         if "at" in entry:
-            _decide(entry, sorted([*_attempts(entry), attempt], key=lambda one: one["at"]))
+            _decide(entry, sorted([*attempts_of(entry), attempt], key=lambda one: one["at"]))
         else:
             cast(Result, entry).update(attempt)
 
     def add_late_failure(self, event: LateFailure, sender: str | None) -> None:
         entry, late = self._tests[event["id"]], _result(event, sender)
-        attempts = _attempts(entry)
+        attempts = attempts_of(entry)
         attempt = next(one for one in reversed(attempts) if one.get("worker") == late["worker"])
         late["details"] = "\n\n".join(filter(None, (attempt.get("details"), late.get("details"))))
         if attempt["outcome"] in FAILING and _rank(attempt) >= _rank(late):
             late["outcome"], late["message"] = attempt["outcome"], attempt["message"]
+        else:
+            attempt.pop("error", None)
         late["final"] = True
         attempt.update(_fields(late, "seconds", "threads", "at"))
         _decide(entry, attempts)
@@ -167,7 +175,7 @@ def _rank(attempt: Result) -> int:
     return OUTCOMES.index(attempt["outcome"])
 
 
-def _attempts(entry: Test) -> list[Result]:
+def attempts_of(entry: Test) -> list[Result]:
     return entry.get("attempts") or [_result(entry)]
 
 
@@ -199,7 +207,6 @@ class Builder:
         match event["e"]:
             case (
                 "begin"
-                | "ready"
                 | "ask"
                 | "failing"
                 | "retire"
@@ -210,6 +217,9 @@ class Builder:
                 | "peek"
             ):
                 pass  # these steer the run, and the supervisor notes what follows from them
+            case "ready":
+                if event.get("has_all_tests") is False:
+                    cells[cell_id].fields["lazy_modules"] = event["modules"]
             case "result":
                 cells[cell_id].add_attempt(event, sender)
             case "late":
@@ -235,7 +245,7 @@ class Builder:
             case "worker":
                 cells[cell_id].update_worker(event)
             case "collected":
-                cells[cell_id].workers[sender or ""]["modules"].append(event["module"])
+                cells[cell_id].add_import(event["module"], sender or "")
             case "facts":
                 cells[cell_id].add_facts(event["facts"])
             case "summary":

@@ -12,11 +12,10 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.outcomes import without_colours
 from orchestrator.record.types import FAILING, Cell, Problem, Record, Result, Test, module_of
 
 _PASSING = ("passed", "xpassed")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_COPIES = re.compile(r" \((?:\d+ of \d+ copies failed|[^()]* failed in copy \d+ of \d+)\)$")
 
 _PYTEST_FRAME = re.compile(r"^(?!E  )(\S.*?):(\d+):(?: ?| in (\S+)| [\w.]+)$", re.MULTILINE)
 _PYTHON_FRAME = re.compile(r'^ +File "(.+?)", line (\d+),? in (\S+)', re.MULTILINE)
@@ -43,18 +42,14 @@ class Frame(NamedTuple):
     function: str  # empty in pytest's long style
 
 
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text)
-
-
 def error_line(result: Result) -> str:
     """A failure's message, without the count of copies that differs from one run to the next."""
-    return _COPIES.sub("", without_colour(result.get("message", ""))) or result["outcome"]
+    return without_colours(result.get("error", result.get("message", ""))) or result["outcome"]
 
 
 def frames(result: Result) -> list[Frame]:
     """The frames outside the standard library, outermost first."""
-    details = without_colour(result.get("details", ""))
+    details = without_colours(result.get("details", ""))
     if result["outcome"] in ("crashed", "timeout"):
         # faulthandler lists each thread from the inside out. In a hang no thread is to blame.
         if result["outcome"] == "crashed":

@@ -11,6 +11,7 @@ from orchestrator.protocol.masking import without_secrets
 from orchestrator.protocol.messages import WorkerEvent
 from orchestrator.record.builder import Builder
 from orchestrator.record.events import SupervisorEvent
+from orchestrator.record.migration import add_why_no_gpu
 from orchestrator.record.types import Record
 
 JOURNAL = "journal.jsonl"
@@ -44,7 +45,10 @@ class Journal:
 
     def close(self) -> Record:
         self._file.close()
-        return self._builder.build()
+        record = self._builder.build()
+        for cell in record["cells"]:
+            add_why_no_gpu(cell)
+        return record
 
 
 def _events(path: Path) -> Iterator[Any]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from orchestrator.errors import UsageError
 from orchestrator.protocol.ids import module_of
-from orchestrator.record.types import FORMAT, Cell, Problem, Record, Test
-from orchestrator.record.verdicts import missing_shards, never_ran, settle
+from orchestrator.record.builder import attempts_of
+from orchestrator.record.types import FAILING, FORMAT, Cell, Problem, Record, Test
+from orchestrator.record.verdicts import NEVER_RAN, missing_shards, never_ran, settle
 
 T = TypeVar("T")
 _STOPPED = "its job was stopped: cancelled, preempted or out of time"
@@ -64,14 +65,50 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
         dirty = any(record["source"]["dirty"] for record in live if "source" in record)
         merged["source"] = {"commit": commit, "dirty": dirty}
     for cell in cells:
-        counted = {one.get("started") for one in standing.get(cell["id"], [])}
-        dropped = (one for one in parts.get(cell["id"], []) if one.get("started") not in counted)
-        if any(one["verdict"] == "failed" and "settings" in one for one in dropped):
+        own = parts.get(cell["id"], [])
+        _recall_failures(cell, [part for part in own if id(part) not in kept])
+        counted = {part.get("started") for part in standing.get(cell["id"], [])}
+        dropped = (part for part in own if part.get("started") not in counted)
+        if any(part["verdict"] == "failed" and "settings" in part for part in dropped):
             notice = "a job that failed was run again, and its later run counts"
             cell["notices"] = _unique([*cell.get("notices", []), notice])
     settle(merged)
     merged["never_ran"] = never_ran(cells)
     return merged
+
+
+def _recall_failures(cell: Cell, replaced: list[Cell]) -> None:
+    """Make a test `flaky` if it failed in a job that a whole later run has replaced."""
+    failed = {test["id"]: test for part in replaced for test in part["tests"] if _has_failed(test)}
+    cell["tests"] = [
+        _flaky(failed[test["id"]], test) if test["id"] in failed and _is_green(test) else test
+        for test in cell["tests"]
+    ]
+
+
+def _has_failed(test: Test) -> bool:
+    return test["outcome"] in FAILING or test["outcome"] == "flaky"
+
+
+def _is_green(test: Test) -> bool:
+    return test["outcome"] not in FAILING and test["outcome"] not in NEVER_RAN
+
+
+def _flaky(failure: Test, rerun: Test) -> Test:
+    """The entry of a test that failed in one job and passed in another, with each attempt once."""
+    attempts = {
+        (attempt.get("at", 0), attempt["outcome"]): attempt
+        for attempt in (*attempts_of(failure), *attempts_of(rerun))
+    }
+    in_order = sorted(attempts.values(), key=lambda attempt: attempt.get("at", 0))
+    return {**failure, "group": rerun["group"], "outcome": "flaky", "attempts": in_order}
+
+
+def _after_rerun(earlier: Test, later: Test) -> Test:
+    """The entry of a test that two jobs hold. The later one counts as a retry."""
+    if not _has_failed(earlier) or later["outcome"] in FAILING:
+        return earlier if later["outcome"] == "not-run" else later
+    return _flaky(earlier, later) if _is_green(later) and not earlier.get("final") else earlier
 
 
 def _with_stop_in_cells(record: Record) -> Record:
@@ -113,7 +150,7 @@ def _covers(later: Cell, earlier: Cell) -> bool:
 
 
 def _not_superseded(cells: list[Cell]) -> list[Cell]:
-    cells = sorted(cells, key=lambda cell: cell.get("started", 0))
+    cells = sorted(cells, key=lambda cell: (cell.get("started", 0), cell.get("ended", 0)))
     return [
         cell
         for index, cell in enumerate(cells)
@@ -160,8 +197,9 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
             is_made_up_for = test.get("excused") and test["group"] not in cell.get(
                 "groups_without_gpu", []
             )
-            if not is_made_up_for and (test["outcome"] != "not-run" or test["id"] not in tests):
-                tests[test["id"]] = test
+            if not is_made_up_for:
+                earlier = tests.get(test["id"])
+                tests[test["id"]] = _after_rerun(earlier, test) if earlier else test
     cell["tests"] = sorted(tests.values(), key=lambda test: module_of(test["id"]))
 
     cell.pop("narrowed", None)

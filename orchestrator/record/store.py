@@ -17,6 +17,7 @@ from orchestrator.errors import UsageError
 from orchestrator.files import writing
 from orchestrator.matrix.model import MAX_SHARDS
 from orchestrator.record.journal import JOURNAL, replay
+from orchestrator.record.migration import migrate
 from orchestrator.record.types import FORMAT, Problem, Record
 
 REPORT = "report.json"
@@ -146,6 +147,7 @@ def _read(file: Path, label: str) -> Record:
         )
     if flaw := _flaw(record, Record) or _impossible(record):
         raise _damaged(label, flaw.lstrip(". "))
+    migrate(record)
     if not record["cells"] and not record.get("problems"):
         message = f"{label} holds no cell: its run ended before it began one"
         record["problems"] = [Problem(kind="missing", message=message)]

@@ -63,6 +63,7 @@ class WorkerDetails(TypedDict, total=False):
     """What a worker's entry gains as it runs."""
 
     ready: float  # when pytest had started
+    imported_first: int  # how many of its `modules` it imported before it ran any test
     ended: float
     exit: str  # why it ended
     log: str  # relative to the record's folder
@@ -106,6 +107,8 @@ class CellDetails(TypedDict, total=False):
     matrix: str
     groups: list[str]  # those that were selected
     groups_without_gpu: list[str]  # selected and left out, as `missing-gpu = "skip"` allows
+    why_no_gpu: str
+    lazy_modules: list[str]  # all test modules in pytest's order, if imported only when needed
     settings: dict[str, Any]  # as in a matrix file, with {root} and {env:NAME} unfilled
     sources: dict[str, str]  # packages that came from a path or a URL, not an index
     builds: dict[str, str]  # a digest of each package that was built or came from a local wheel

@@ -21,7 +21,7 @@ from orchestrator.record.types import (
     module_of,
 )
 
-_NEVER_RAN: tuple[Outcome, ...] = ("skipped", "not-run")
+NEVER_RAN: tuple[Outcome, ...] = ("skipped", "not-run")
 
 
 def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
@@ -41,7 +41,7 @@ def _of_round(attempts: list[Result]) -> Result:
     last = next((attempt for attempt in failures if attempt.get("final")), attempts[-1])
     if not failures or last["outcome"] in FAILING:
         return last
-    if last["outcome"] in _NEVER_RAN:  # a retry that did not run excuses nothing
+    if last["outcome"] in NEVER_RAN:  # a retry that did not run excuses nothing
         return failures[-1]
     flaky = failures[0].copy()
     flaky["outcome"] = "flaky"
@@ -70,7 +70,7 @@ def settle_cell(cell: Cell) -> None:
     if not problems:
         if gaps:
             add(f"{len(gaps)} planned tests or modules did not run, the first {gaps[0]['id']}")
-        elif outcomes.issubset(_NEVER_RAN) and not is_partial and not missing_shards(cell):
+        elif outcomes.issubset(NEVER_RAN) and not is_partial and not missing_shards(cell):
             add("every test was skipped" if outcomes else "no test ran")
     cell.pop("problems", None)
     if problems:
@@ -93,7 +93,7 @@ def settle(record: Record) -> None:
 def never_ran(cells: list[Cell]) -> list[str]:
     """Tests that were skipped or not run in every cell that has them."""
     ran = {
-        test["id"] for cell in cells for test in cell["tests"] if test["outcome"] not in _NEVER_RAN
+        test["id"] for cell in cells for test in cell["tests"] if test["outcome"] not in NEVER_RAN
     }
     # A module that one cell skipped whole may have run test by test in another.
     ran |= {module_of(test_id) for test_id in ran}

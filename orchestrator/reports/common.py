@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from orchestrator.files import shell_words
 from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.outcomes import without_colours
 from orchestrator.record.causes import failures as failures
-from orchestrator.record.causes import without_colour
 from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test
 from orchestrator.record.verdicts import rate_of
 
@@ -21,7 +21,7 @@ _RUNNER_COMMAND = re.compile(r"^([^\S\n]*):(?=:.*::)", re.MULTILINE)
 
 def legible(text: str) -> str:
     """For a file. Control characters would break XML, so they are spelled out."""
-    text = without_colour(text).replace("\r\n", "\n")
+    text = without_colours(text).replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -18,9 +17,6 @@ from orchestrator.reports.common import counted, first_few
 _TOP_REASONS = 3
 # Failures and errors are in the summary anyway.
 _LISTED = {"x": ("xfailed", "XFAIL"), "X": ("xpassed", "XPASS"), "p": ("passed", "PASSED")}
-_DID_NOT_RUN = " did not run: "  # in the runner's notice on the groups that had no GPU
-_NO_ATTRIBUTE = re.compile(r"AttributeError: module '([\w.]+)' has no attribute '(\w+)'")
-_WORKER_ON_SHARING = re.compile(r"copies failed\. They share (?:.* each copy has its own (.*)\.)?")
 
 
 class Headline(NamedTuple):
@@ -59,8 +55,7 @@ def _reason(record: Record) -> str:
 
 
 def why_no_gpu(cell: Cell) -> str:
-    notices = (notice for notice in cell.get("notices", []) if _DID_NOT_RUN in notice)
-    return next(notices, "").partition(_DID_NOT_RUN)[2] or "no usable GPU"
+    return cell.get("why_no_gpu", "no usable GPU")
 
 
 def clipped(text: str, limit: int) -> str:
@@ -179,18 +174,33 @@ def advice(record: Record) -> list[str]:
 
 
 def _advice_on_imports(record: Record) -> Iterator[str]:
-    """Under plain pytest, a test can use a submodule that only another test module imports."""
-    missing = {
-        ".".join(found.groups()): None
-        for cell, test in failures(record)
-        if cell.get("settings", {}).get("collect") != "all"
-        and (found := _NO_ATTRIBUTE.search(test.get("message", "")))
-    }
-    if missing:
+    """Point to `collect` if a failure may come from when the test modules were imported."""
+    red = failures(record)
+    # A test that also fails with every module imported first has another cause.
+    explained = {test["id"] for cell, test in red if "lazy_modules" not in cell}
+    if any(test["id"] not in explained and _may_need_imports(cell, test) for cell, test in red):
         yield (
-            "A worker may import only the test modules that it runs. If another one imports "
-            f'{first_few(list(missing), 3)} for these tests, set collect = "all" in the matrix.'
+            "Test modules were imported only as their tests came up. If these tests pass under "
+            'plain pytest, set collect = "all" in the matrix.'
         )
+
+
+def _may_need_imports(cell: Cell, test: Test) -> bool:
+    """Whether a failure's worker had imported less, or later, than plain pytest would have."""
+    modules, module = cell["lazy_modules"], module_of(test["id"])
+    some_copies_passed = 0 < test.get("failed_copies", 0) < test["threads"]
+    if len(modules) < 2 or module not in modules or some_copies_passed:
+        return False
+    workers = (
+        worker
+        for worker in cell.get("workers", [])
+        # The failure of an import names no worker.
+        if module in worker["modules"] and test.get("worker") in (None, worker["id"])
+    )
+    first = next((worker["modules"][: worker.get("imported_first", 0)] for worker in workers), [])
+    # pytest imports all modules before any test, and before a module those that precede it.
+    expected = modules[: modules.index(module) + 1] if test["id"] == module else modules
+    return first[: len(expected)] != expected
 
 
 def _advice_on_sharing(record: Record) -> Iterator[str]:
@@ -207,13 +217,9 @@ def _advice_on_sharing(record: Record) -> Iterator[str]:
 
 def _need_not_share(cell: Cell, test: Test) -> list[str]:
     """What a failure's copies shared, as far as `fixtures = "per-thread"` would change that."""
-    shared, details = test.get("shared_fixtures", []), test.get("details", "")
-    if not shared or group_settings(cell, test["group"]).get("fixtures") == "per-thread":
+    if group_settings(cell, test["group"]).get("fixtures") == "per-thread":
         return []
-    # The worker knows the fixtures' scopes. It says nothing after a crash, or in an older record.
-    if said := _WORKER_ON_SHARING.search(details):
-        return said[1].split(", ") if said[1] else []
-    return shared
+    return test.get("separable_fixtures", test.get("shared_fixtures", []))
 
 
 def group_settings(cell: Cell, group: str) -> dict[str, object]:

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
-from orchestrator.record.causes import Cause, causes, without_colour
+from orchestrator.protocol.outcomes import without_colours
+from orchestrator.record.causes import Cause, causes
 from orchestrator.record.types import Record
 from orchestrator.reports import common, summary
 from orchestrator.reports.common import counted, first_few
@@ -57,7 +58,7 @@ def _listing(title: str, lines: Sequence[str], limit: int | None = _LISTED) -> I
 
 def _shortened(text: str, limit: int) -> str:
     """At most `limit` lines. Source and threads that did not crash go before the middle does."""
-    text = without_colour(text).strip("\n")
+    text = without_colours(text).strip("\n")
     if text.count("\n") >= limit and "\n>" in text:
         text = _SOURCE_CONTEXT.sub("", text)
     if text.count("\n") >= limit and "Current thread 0x" in text:

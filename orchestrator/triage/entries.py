@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
@@ -12,8 +11,6 @@ from orchestrator.record.types import Test
 
 # Of the tests that never failed with copies, broad entries may take this share.
 _MOST_LOST = 0.12
-# A set-up error names its fixture in these words.
-_BLAMED = re.compile(r"fixture '([^']+)' (?:failed in copy|cannot exist twice)")
 
 
 class Entry(NamedTuple):
@@ -64,8 +61,8 @@ def choose(
         for entry in _wider_entries(test):
             if not barred or (entry.key == "paths" and entry not in barred):
                 takes[entry].add(function)
-        if test["id"] in racing and (found := _BLAMED.search(test.get("message", ""))):
-            blamed.add(Entry("uses", found[1]))
+        if test["id"] in racing and "blamed_fixture" in test:
+            blamed.add(Entry("uses", test["blamed_fixture"]))
     left = dict.fromkeys(map(_function, racing))
     innocent = sizes.keys() - left.keys()
     allowance = _MOST_LOST * sum(sizes[one] for one in innocent)

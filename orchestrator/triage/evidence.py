@@ -53,10 +53,9 @@ def is_a_test(test: Test) -> bool:
 
 def copies_given(test: Test, group: Group) -> int:
     """How many copies the test was to have. An error in their set-up leaves fewer on record."""
-    if test["outcome"] == "error" and group.fixtures == "per-thread":
-        reason = test.get("single_thread_reason")
-        if reason is None or reason == "ended before its body ran":
-            return max(test["threads"], group.threads)
+    was_to_have_copies = test.get("ended_early") or "single_thread_reason" not in test
+    if test["outcome"] == "error" and group.fixtures == "per-thread" and was_to_have_copies:
+        return max(test["threads"], group.threads)
     return max(1, test["threads"])
 
 

@@ -12,16 +12,11 @@ import pytest
 from ..protocol import selectors
 from ..protocol.messages import bounded
 from ..protocol.outcomes import Outcome, Result, Subtest
+from ..protocol.outcomes import without_colours as without_colours
 from .link import Link
 
 Report = pytest.TestReport | pytest.CollectReport
 _MAX_SUBTESTS = 1000
-# Colours, and the other codes for a terminal that tools print along with them.
-_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
-
-
-def without_colours(text: str) -> str:
-    return _COLOURS.sub("", text) if "\x1b" in text else text
 
 
 def failure_text(report: Report) -> str:

@@ -158,3 +158,23 @@ def test_repeat_and_flaky_give_rates(project):
     text = project.cli("flaky", "all").expect(0).stdout
     assert f"25.0%  1 of 4  {CELL}  test_a.py::test_every_third" in text
     assert text.endswith("1 flaky test in 3 records of 1 commit\n")
+
+
+def test_a_failure_that_a_late_import_can_explain_points_to_collect(project):
+    hint = 'collect = "all"'
+    project.matrix()
+    project.write("test_a.py", "import os\ndef test_a(): assert 'FROM_B' in os.environ")
+    assert hint not in project.run().expect(1).stderr
+    project.write("test_b.py", "import os\nos.environ['FROM_B'] = '1'\ndef test_b(): pass")
+    assert project.run("-j1").expect(1).stderr.count(hint) == 1
+    project.matrix(hint)
+    project.write("test_c.py", "def test_c(): assert 0")
+    eager = project.run("-j1").expect(1)
+    assert eager.outcomes["test_a"] == "passed" and hint not in eager.stderr
+
+
+def test_a_module_that_fails_as_the_first_import_does_not_point_to_collect(project):
+    project.matrix()
+    project.write("test_a.py", "import nowhere")
+    project.write("test_b.py", "def test_b(): pass")
+    assert 'collect = "all"' not in project.run("-j1").expect(1).stderr

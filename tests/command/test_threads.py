@@ -1,10 +1,14 @@
 """Threads tell the truth, and the cell is the one that was named."""
 
+import json
 import subprocess
+import sys
 
 import pytest
 from compiling import shared_library
 from harness import FREE_THREADED, PASSING, PYTHON, posix_only
+
+from orchestrator.environments.uv.tools import uv_path
 
 TRAPS = """
     import gc, sys, threading, unittest, warnings
@@ -102,6 +106,7 @@ def test_every_trap_of_the_plugin_gives_the_right_result(project, version):
         "test_forced": ("passed", 2),
     }
     assert "1 of 4 copies failed" in result.tests["test_one_thread_exits"]["message"]
+    assert result.tests["test_one_thread_exits"]["error"] == "SystemExit"
     assert "gc.collect" in result.tests["test_collects"]["single_thread_reason"]
     assert result.cell["packages"]["pytest"].startswith(version)
     facts = result.cell["facts"]
@@ -228,3 +233,40 @@ def test_a_rerun_keeps_its_threads_and_a_forked_child_its_failure(project, threa
     )
     rerun = "passed" if threads == 1 else "failed"
     assert project.run().expect(1).outcomes == {"TestRerun::test_it": rerun, "test_fork": "failed"}
+
+
+def test_no_copy_begins_an_iteration_before_all_have_ended_the_last(project):
+    project.matrix("iterations = 2", FREE_THREADED)
+    project.write(
+        "test_a.py",
+        """
+        import threading
+        a_copy_went_on = threading.Event()
+        def test_in_step(thread_index, iteration_index):
+            if iteration_index:
+                a_copy_went_on.set()
+            elif thread_index == 0:
+                assert not a_copy_went_on.wait(1)
+        """,
+    )
+    assert project.run().expect(0).tests["test_in_step"]["threads"] == 4
+
+
+@pytest.mark.parametrize("version", ["0.4.4", "0.7.1"])
+def test_one_thread_does_with_an_older_pytest_run_parallel(project, tmp_path, version):
+    older = tmp_path / "older"
+    install = [uv_path(), "pip", "install", "--python", sys.executable, "--no-deps", "--target"]
+    project.call(*install, older, f"pytest-run-parallel=={version}").expect(0)
+    project.matrix(f"threads = 1\nenv.PYTHONPATH = {json.dumps(str(older))}")
+    project.write(
+        "test_a.py",
+        f"""
+        import importlib.metadata, threading, pytest
+        @pytest.mark.parallel_threads(3)
+        def test_marked(num_parallel_threads):
+            assert importlib.metadata.version("pytest-run-parallel") == "{version}"
+            assert threading.current_thread() is threading.main_thread()
+            assert num_parallel_threads == 1
+        """,
+    )
+    project.run("--", "--strict-markers").expect(0)

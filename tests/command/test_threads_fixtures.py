@@ -226,6 +226,7 @@ def test_each_copy_has_its_own_fixtures_and_their_faults_are_named(project, vers
     assert {tests[name]["threads"] for name in copied} == {4}
     assert tests["test_own"]["uses"][-3:] == ["wide", "unasked", "own"]
     assert "(fixture 'third_fails' failed in copy 3 of 4)" in tests["test_set_up"]["message"]
+    assert tests["test_set_up"]["blamed_fixture"] == "third_fails"
     assert "bad end" in tests["test_teardown"]["message"]
     assert "The teardown failed in 3 of 4 copies" in tests["test_teardown"]["details"]
     assert tests["TestBroken::test_body"]["failed_copies"] == 1
@@ -238,6 +239,7 @@ def test_a_fixture_that_cannot_exist_twice_is_named_and_cleaned_up(project):
     result = project.run().expect(1)
     assert result.outcomes == {"test_blocked": "error", "test_lock_is_free_again": "passed"}
     assert "fixture 'licence' cannot exist twice" in result.tests["test_blocked"]["message"]
+    assert result.tests["test_blocked"]["blamed_fixture"] == "licence"
     assert len(result.cell["workers"]) == 1
 
 
@@ -259,4 +261,5 @@ def test_copies_that_share_do_not_break_pytest_and_a_failure_says_what_they_shar
     check_either_mode(tests)
     failed = tests["TestIt::test_pop[stack0-1]"]
     assert failed["shared_fixtures"] == ["self", "jobs", "stack"]
+    assert failed["separable_fixtures"] == ["self", "jobs", "stack"]
     assert 'With fixtures = "per-thread"' in failed["details"]

@@ -1,4 +1,4 @@
-"""What the released commit stored opens whole in today's code."""
+"""What the released commits stored opens whole in today's code."""
 
 import json
 import shutil
@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import pytest
-from harness import CELL, REPOSITORY, wait_for
+from harness import CELL, FREE_THREADED, REPOSITORY, wait_for
 from packages import wheel
 
 from orchestrator.environments.uv.tools import uv_path
+from orchestrator.record.causes import causes
+from orchestrator.record.store import read_one
 
-RELEASES = {"format 1": "133ee2f"}
+RELEASES = {"first": "133ee2f", "second": "29f4cd7"}
 SUITE = """
     import os, pathlib, time, pytest, demo_library
     def test_passes(): pass
@@ -36,12 +38,13 @@ def entries(result):
     return [{**test, "worker": None} for test in result.cell["tests"]]
 
 
-@pytest.fixture(params=RELEASES.values(), ids=RELEASES)
-def released(request, tmp_path):
+@pytest.fixture(scope="module", params=RELEASES.values(), ids=RELEASES)
+def released(request, tmp_path_factory):
     """The command of that commit, installed in an environment of its own."""
     if git("rev-parse", "--is-shallow-repository").stdout.strip() != "false":
         pytest.skip("needs a clone with its history")
-    archive, home = tmp_path / "released.zip", tmp_path / "released"
+    folder = tmp_path_factory.mktemp("released")
+    archive, home = folder / "released.zip", folder / "released"
     git("archive", "--prefix=source/", "-o", archive, request.param).check_returncode()
     subprocess.run([uv_path(), "venv", "-q", "--python", sys.executable, home], check=True)
     subprocess.run([uv_path(), "pip", "install", "-q", "--python", home, archive], check=True)
@@ -50,7 +53,7 @@ def released(request, tmp_path):
     )
 
 
-def test_its_lock_record_journal_and_history_open(own_project, released, tmp_path):
+def test_its_matrix_lock_record_journal_and_history_open(own_project, released, tmp_path):
     project, index = own_project, tmp_path / "index"
     wheel(index, "demo_library", "1")
     project.matrix(
@@ -89,3 +92,29 @@ def test_its_lock_record_journal_and_history_open(own_project, released, tmp_pat
         len(json.loads((project.root / "back/report.json").read_text())["cells"][0]["tests"]) == 2
     )
     project.cli("clean", "--all").expect(0)
+
+
+def test_its_failures_of_copies_are_grouped_by_their_error(own_project, released):
+    project = own_project
+    project.matrix(python=FREE_THREADED)
+    project.write(
+        "test_a.py",
+        """
+        def test_one_copy(thread_index):
+            if thread_index == 0: raise RuntimeError("the pool is closed")
+        def test_all_copies(): raise RuntimeError("the pool is closed")
+        """,
+    )
+    project.call(released, "run", "--out", "old").expect(1)
+    for stored in ("report.json", "journal.jsonl"):
+        [cause] = causes(read_one(project.root / "old" / stored))
+        assert (cause.title, len(cause.failures)) == ("RuntimeError: the pool is closed", 2)
+
+
+def test_the_matrices_that_it_shipped_name_the_same_cells(own_project, released, request):
+    commit = request.node.callspec.params["released"]
+    for name in git("ls-tree", "--name-only", commit, "matrices/").stdout.split():
+        own_project.write(name, git("show", f"{commit}:{name}").stdout)
+    old, new = own_project.call(released, "list", "--json"), own_project.cli("list", "--json")
+    then, now = ([cell["id"] for cell in json.loads(run.expect(0).stdout)] for run in (old, new))
+    assert then and then == now

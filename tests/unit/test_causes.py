@@ -42,12 +42,16 @@ ALIKE = {
         a_failure("b.py::t", "KeyError: 'y'", "b.py:9", SITE.format(2) + "lib.py:8"),
     ),
     "the parameters of one assertion": (
-        a_failure("a.py::t[1]", "assert None (1 of 4 copies failed)", "a.py:4"),
+        a_failure(
+            "a.py::t[1]", "assert None (1 of 4 copies failed)", "a.py:4", error="assert None"
+        ),
         a_failure("a.py::t[2]", "AssertionError: assert 'a' == 'b'", "a.py:4"),
     ),
     "a library's own assertion": (
         a_failure("a.py::t", "AssertionError", "a.py:4", "lib.py:8"),
-        a_failure("a.py::u", "AssertionError (2 of 4 copies failed)", "a.py:9", "lib.py:8"),
+        a_failure(
+            "a.py::u", "AssertionError (2 of 4)", "a.py:9", "lib.py:8", error="AssertionError"
+        ),
     ),
     "one test under two versions of a library": (
         a_failure("a.py::t", "KeyError: 1", "a.py:4", "lib.py:8"),

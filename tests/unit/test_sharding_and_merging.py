@@ -91,7 +91,34 @@ def test_the_later_run_of_a_job_counts(first, second):
 def test_a_narrowed_rerun_hides_no_other_failure():
     whole = job({"a": "failed", "b": "failed"})
     merged = merge([whole, job({"a": "passed"}, started=1, narrowed=True)])
-    assert [test["outcome"] for test in merged["cells"][0]["tests"]] == ["passed", "failed"]
+    assert [test["outcome"] for test in merged["cells"][0]["tests"]] == ["flaky", "failed"]
+
+
+@pytest.mark.parametrize("first", ["failed", "crashed", "flaky"])
+@pytest.mark.parametrize("rerun", [{}, {"narrowed": True}, {"shard": (1, 2)}, {"groups": "h"}])
+def test_a_failure_that_passes_in_a_later_job_is_flaky(first, rerun):
+    earlier, later = job({"t": first}, ended=1), job({"t": "passed"}, started=2, ended=3, **rerun)
+    merged = merge([later, earlier])
+    for record in (merged, merge([merged, later]), merge([merged, earlier])):
+        [test] = record["cells"][0]["tests"]
+        assert (record["verdict"], test["outcome"]) == ("passed", "flaky")
+        assert [attempt["outcome"] for attempt in test["attempts"]] == [first, "passed"]
+
+
+@pytest.mark.parametrize(("final", "again"), [(False, "skipped"), (True, "passed")])
+def test_a_narrowed_rerun_excuses_no_more_than_a_retry(final, again):
+    whole = job({"a": "error", "b": "passed"})
+    whole["cells"][0]["tests"][0]["final"] = final
+    assert merge([whole, job({"a": again}, started=1, narrowed=True)])["verdict"] == "failed"
+
+
+@pytest.mark.parametrize("shard_with_gil", [1, 2])
+def test_a_gil_that_was_on_in_any_shard_stays_on_record(shard_with_gil):
+    shards = [
+        job({f"m{n}::t": "passed"}, (n, 2), n, facts={"gil_enabled": n == shard_with_gil})
+        for n in (1, 2)
+    ]
+    assert merge(shards)["cells"][0]["facts"] == {"gil_enabled": True}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import io
 import shlex
 
 import pytest
-from records import a_cell, a_failure, a_record, a_test
+from records import a_cell, a_failure, a_record, a_test, a_worker
 
 from orchestrator.reports import github, summary
 from orchestrator.reports.common import legible, printable, rerun_command
@@ -145,23 +145,39 @@ def test_a_python_with_the_gil_is_the_reason_unless_the_matrix_chose_one_thread(
 
 
 def test_only_sharing_that_per_thread_would_end_points_to_it():
-    def advice(details, **settings):
-        failure = a_failure("a::t", "x", details=details, threads=4, shared_fixtures=["db", "box"])
+    def advice(settings, **fields):
+        failure = a_failure("a::t", "x", threads=4, shared_fixtures=["db", "box"], **fields)
         return "".join(summary.advice(a_record(a_cell(failure, settings=settings))))
 
-    shared = "2 of 4 copies failed. They share db, box."
-    separable = f'{shared} With fixtures = "per-thread" in the matrix, each copy has its own box.'
-    assert 'shared box. With fixtures = "per-thread"' in advice(separable)
-    assert "shared db (1), box (1)." in advice("the stack of a crash")
-    assert advice(shared) == ""
-    assert advice("the stack of a crash", groups={"g": {"fixtures": "per-thread"}}) == ""
+    assert 'shared box. With fixtures = "per-thread"' in advice({}, separable_fixtures=["box"])
+    assert "shared db (1), box (1)." in advice({})
+    assert advice({}, separable_fixtures=[]) == ""
+    assert advice({"groups": {"g": {"fixtures": "per-thread"}}}) == ""
 
 
-def test_a_submodule_that_nothing_imported_points_to_collect_all():
-    failure = a_failure("a::t", "AttributeError: module 'click' has no attribute 'testing'")
-    [advice] = summary.advice(a_record(a_cell(failure)))
-    assert 'imports click.testing for these tests, set collect = "all"' in advice
-    assert summary.advice(a_record(a_cell(failure, settings={"collect": "all"}))) == []
+def lazy_cell(test_id, imported_first, modules="ab", **fields):
+    """Each letter is a module. The worker has imported them all, some only after a test."""
+    worker = a_worker("w", modules=list(modules), imported_first=imported_first)
+    failure = a_failure(test_id, "x", worker="w", **fields)
+    return a_cell(failure, workers=[worker], lazy_modules=list(modules))
+
+
+@pytest.mark.parametrize(
+    ("cells", "lines"),
+    [
+        pytest.param([lazy_cell("a::t", 1)], 1, id="a test ran before an import"),
+        pytest.param([lazy_cell("b", 1)], 1, id="an import failed after a test"),
+        pytest.param([lazy_cell("a::t", 1), lazy_cell("b", 1)], 1, id="once for a run"),
+        pytest.param([lazy_cell("a::t", 2)], 0, id="all was imported first"),
+        pytest.param([lazy_cell("a", 1)], 0, id="the first import failed"),
+        pytest.param([lazy_cell("a::t", 0, "a")], 0, id="one module"),
+        pytest.param([lazy_cell("command::g", 1)], 0, id="a command"),
+        pytest.param([lazy_cell("a::t", 1, threads=4, failed_copies=1)], 0, id="a race"),
+        pytest.param([lazy_cell("a::t", 1), a_cell(a_failure("a::t", "x"))], 0, id="also eager"),
+    ],
+)
+def test_only_a_failure_that_a_late_import_can_explain_points_to_collect(cells, lines):
+    assert "".join(summary.advice(a_record(*cells))).count('collect = "all"') == lines
 
 
 def test_setup_commands_are_listed_and_advice_comes_last(on_github):

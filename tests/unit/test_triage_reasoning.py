@@ -101,6 +101,12 @@ def test_an_earlier_test_whose_copies_do_the_harm_is_blamed():
     )
 
 
+def test_an_earlier_test_that_does_harm_on_one_thread_too_is_no_race():
+    case = SUSPECT._replace(threads=1, earlier=tuple("abcdef"))
+    _, conclusion, _ = inquire(case, lambda trial: "c" in trial.after)
+    assert (conclusion.culprits, conclusion.culprits_race) == (("c",), False)
+
+
 @pytest.mark.parametrize(
     ("needed", "cause"), [("d", "dependency"), ("bf", "dependency"), ("", "always")]
 )
@@ -205,5 +211,5 @@ def test_a_module_is_taken_only_where_much_of_it_races_and_little_is_lost():
 
 def test_a_fixture_that_cannot_exist_twice_is_taken_by_name():
     tests = suite(a=lambda n: ["port"] if n == 0 else [])
-    tests[0]["message"] = "OSError: in use (fixture 'port' failed in copy 2 of 4)"
+    tests[0]["blamed_fixture"] = "port"
     assert chosen([tests[0]["id"]], tests) == [Entry("uses", "port")]

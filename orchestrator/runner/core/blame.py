@@ -29,7 +29,9 @@ class Blame(NamedTuple):
     tries: int  # for an import or a start: how many deaths to accept before giving up
 
 
-def blame(doing: Doing, end: WorkerExited, timeout: str | None, failures: str) -> Blame:
+def blame(
+    doing: Doing, end: WorkerExited, timeout: str | None, failures: str, who: str = "a worker"
+) -> Blame:
     """`timeout` describes the limit that was passed; `failures` is what the test had reported."""
     why = timeout or end.status.text
     log = _OWN_FRAMES.sub("", end.log).strip()
@@ -57,22 +59,24 @@ def blame(doing: Doing, end: WorkerExited, timeout: str | None, failures: str) -
             result["message"] += " while importing"
             return Blame("import", result, tries)
         case "shutdown":
-            return Blame("shutdown", _of_no_test(result, "at shutdown"), tries)
+            return Blame("shutdown", _of_no_test(result, who, "at shutdown"), tries)
         case "idle":
-            return Blame("start", _of_no_test(result, "between tests"), tries)
+            return Blame("start", _of_no_test(result, who, "between tests"), tries)
         case "launch" | "start-up":
             # pytest gave up by itself, as on a conftest that does not import, and would again.
             is_certain = not timeout and end.status.kind == "error"
-            return Blame("start", _of_no_test(result, "at start-up"), 1 if is_certain else tries)
+            return Blame(
+                "start", _of_no_test(result, who, "at start-up"), 1 if is_certain else tries
+            )
         case _:
             unreachable(doing)
 
 
-def _of_no_test(result: Result, when: str) -> Result:
+def _of_no_test(result: Result, who: str, when: str) -> Result:
     details = "\n".join(filter(None, (result.get("output"), result.get("details"))))
     cause = next((line for line in reversed(details.splitlines()) if line[:2] == "E "), "")
     verb = "hung" if result["outcome"] == "timeout" else "died"
-    message = f"a worker {verb} {when}: {cause[1:].strip() or result['message']}"
+    message = f"{who} {verb} {when}: {cause[1:].strip() or result['message']}"
     return {**result, "message": message, "details": details}
 
 

@@ -19,6 +19,31 @@ Maker = Callable[[Definition, Callable[[], object]], object]
 _ITS_OWN = frozenset(
     ("funcargs", "_request", "_instance", "_obj", "_excinfo", "callspec", "stash", "_store")
 ) | {"addfinalizer", "setup", "runtest"}
+# Fixtures that serve one caller or change the whole process, by the package that defines them.
+# A suite's own fixture of the same name is another thing.
+_SINGLE_USE = {
+    "_pytest": ("caplog", "pytester", "testdir"),
+    "pyfakefs": ("fs",),
+    "pytest_bdd": ("_pytest_bdd_example",),
+    "pytest_benchmark": ("benchmark",),
+    "pytest_codspeed": ("benchmark", "codspeed_benchmark"),
+    "pytest_freezer": ("freezer",),
+    "pytest_httpx": ("httpx_mock",),
+    "pytest_insta": ("snapshot",),
+    "pytest_mock": ("mocker",),
+    "pytest_regressions": (
+        *("data_regression", "dataframe_regression", "file_regression", "image_regression"),
+        *("ndarrays_regression", "num_regression"),
+    ),
+    "pytest_regtest": ("regtest", "snapshot"),
+    "pytest_snapshot": ("snapshot",),
+    "requests_mock": ("requests_mock",),
+    "respx": ("respx_mock",),
+    "snapshottest": ("snapshot",),
+    "syrupy": ("snapshot",),
+    "time_machine": ("time_machine",),
+}
+_SINGLE_USE_NAMES = frozenset(name for names in _SINGLE_USE.values() for name in names)
 
 
 def route_fixtures_through(config: pytest.Config, maker: Maker) -> None:
@@ -68,9 +93,21 @@ def package_of(definition: Definition) -> str:
     return (getattr(definition.func, "__module__", None) or "").partition(".")[0]
 
 
+def is_single_use(item: pytest.Item, name: str) -> bool:
+    return name in _SINGLE_USE_NAMES and any(
+        name in _SINGLE_USE.get(package_of(definition), ())
+        for definition in definitions_of(item, name)
+    )
+
+
 def is_parameter(definition: Definition) -> bool:
     """pytest passes each plain parameter through a fixture of its own making."""
     return getattr(definition.func, "__name__", "") == "get_direct_param_fixture_func"
+
+
+def wraps_setup_methods(fixture: str) -> bool:
+    """Whether pytest made this fixture to call `setup_method`, `setUpClass` and the like."""
+    return fixture.startswith(("_xunit_", "_unittest_"))
 
 
 def lasts_one_test(item: pytest.Item, definition: Definition) -> bool:

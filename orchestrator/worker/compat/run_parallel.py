@@ -1,4 +1,7 @@
-"""Every private name of pytest-run-parallel that is used. Cells install `>=0.10,<0.11`."""
+"""Every private name of pytest-run-parallel that is used.
+
+Copies need `>=0.10,<0.11`. A worker with one thread does with any version, or with none.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,18 @@ from typing import Any
 
 import pytest
 
+from .pytest_internals import silence
+
 Test = Callable[..., Any]
 
 PACKAGE = "pytest_run_parallel"
 _MARKERS = frozenset(
     ("parallel_threads", "parallel_threads_limit", "force_parallel_threads", "iterations")
+)
+# Early versions have these hooks in the module that holds their fixtures.
+_EARLY_HOOKS = (
+    *("pytest_itemcollected", "pytest_report_collectionfinish"),
+    *("pytest_report_teststatus", "pytest_terminal_summary"),
 )
 
 
@@ -30,6 +40,10 @@ class RunParallel:
         self._plugin: Any = config.pluginmanager.get_plugin("_run-parallel")
         if self._plugin:
             config.pluginmanager.unregister(self._plugin)
+        elif module := sys.modules.get(f"{PACKAGE}.plugin"):
+            silence(config, module, _EARLY_HOOKS)
+        known = {line.partition("(")[0] for line in config.getini("markers")}
+        self._count_markers = known & {"parallel_threads", "force_parallel_threads"}
 
     @property
     def unsafe_fixtures(self) -> Collection[str]:
@@ -66,8 +80,9 @@ class RunParallel:
 
     def override_markers(self, item: pytest.Item, iterations: int) -> None:
         """Make its fixtures, such as `num_parallel_threads`, say that the test has one thread."""
-        if self._plugin and any(mark.name in _MARKERS for mark in item.iter_markers()):
-            item.add_marker(pytest.mark.force_parallel_threads(1), append=False)
+        if self._count_markers and any(mark.name in _MARKERS for mark in item.iter_markers()):
+            for name in self._count_markers:
+                item.add_marker(getattr(pytest.mark, name)(1), append=False)
             item.add_marker(pytest.mark.iterations(iterations), append=False)
 
 

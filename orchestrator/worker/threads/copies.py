@@ -178,10 +178,11 @@ class Copies:
         failed = len({index for index, _ in self._failures()})
         if failed and result["outcome"] == "failed":
             tally = f"{failed} of {self.started} copies failed"
-            result["message"] += f" ({tally})"
+            add_note(result, tally)
             result["details"] += f"\n\n{tally}."
             result["failed_copies"] = failed
             result["shared_fixtures"] = self._shared
+            result["separable_fixtures"] = self._separable
             if self._shared:
                 result["details"] += f" They share {', '.join(self._shared)}."
             if self._separable:
@@ -189,3 +190,9 @@ class Copies:
                     ' With fixtures = "per-thread" in the matrix, each copy has its own '
                     f"{', '.join(self._separable)}."
                 )
+
+
+def add_note(result: Result, note: str) -> None:
+    """End a failure's message with a note on its copies, and keep the bare error beside it."""
+    result.setdefault("error", result["message"])
+    result["message"] += f" ({note})"

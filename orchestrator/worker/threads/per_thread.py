@@ -18,7 +18,7 @@ from ..compat import pytest_for_copies as internals
 from ..compat import run_parallel
 from ..compat.pytest_for_copies import Definition
 from ..compat.run_parallel import Test
-from .copies import Copies
+from .copies import Copies, add_note
 from .pool import Task
 from .sharing import can_be_per_thread, for_iteration, own_parameters, shared_by_copies
 from .turns import CLOCK, Step, Turns
@@ -197,9 +197,11 @@ class PerThreadCopies(Copies):
         super().describe(result)
         if result["outcome"] not in FAILING:
             return
+        if (blamed := self._turns.blocked or self._failed_set_up) and blamed.fixture:
+            result["blamed_fixture"] = blamed.fixture
         if step := self._failed_set_up:
             where = f"{step} failed in copy {step.copy + 1} of {self._threads}"
-            result["message"] += f" ({where})"
+            add_note(result, where)
             result["details"] += f"\n\nThe set-up of {where}."
             if step.copy:
                 result["details"] += f" Perhaps it cannot exist twice. {step.advice()}"

@@ -191,6 +191,8 @@ class Threads:
         if self._is_threaded and result["threads"] == 1:
             reason = item.stash.get(_WHY_ONE_THREAD, "ended before its body ran")
             result["single_thread_reason"] = reason
+            if _WHY_ONE_THREAD not in item.stash:
+                result["ended_early"] = True
         if copies and (used := sharing.fixtures_used(item)):
             result["uses"] = used
 

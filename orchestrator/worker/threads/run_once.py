@@ -8,33 +8,7 @@ from typing import Any
 
 import pytest
 
-from ..compat.pytest_for_copies import definitions_of, package_of, parameters_of
-
-# Fixtures that serve one caller or change the whole process, by the package that defines them.
-# A suite's own fixture of the same name is another thing.
-_SINGLE_USE = {
-    "_pytest": ("caplog", "pytester", "testdir"),
-    "pyfakefs": ("fs",),
-    "pytest_bdd": ("_pytest_bdd_example",),
-    "pytest_benchmark": ("benchmark",),
-    "pytest_codspeed": ("benchmark", "codspeed_benchmark"),
-    "pytest_freezer": ("freezer",),
-    "pytest_httpx": ("httpx_mock",),
-    "pytest_insta": ("snapshot",),
-    "pytest_mock": ("mocker",),
-    "pytest_regressions": (
-        *("data_regression", "dataframe_regression", "file_regression", "image_regression"),
-        *("ndarrays_regression", "num_regression"),
-    ),
-    "pytest_regtest": ("regtest", "snapshot"),
-    "pytest_snapshot": ("snapshot",),
-    "requests_mock": ("requests_mock",),
-    "respx": ("respx_mock",),
-    "snapshottest": ("snapshot",),
-    "syrupy": ("snapshot",),
-    "time_machine": ("time_machine",),
-}
-_SINGLE_USE_NAMES = frozenset(name for names in _SINGLE_USE.values() for name in names)
+from ..compat.pytest_for_copies import definitions_of, is_single_use, parameters_of
 
 
 def is_coroutine(test: Any) -> bool:
@@ -59,15 +33,9 @@ def why_not_copied(item: pytest.Item, written: Any, unsafe: Collection[str]) -> 
     declared = getattr(item, "fixturenames", ())
     asked_for = list(_asked_for_by_name(item, written)) if "request" in declared else []
     for name in (*declared, *asked_for):
-        if _is_single_use(item, name) or (name in unsafe and name not in declared):
+        if is_single_use(item, name) or (name in unsafe and name not in declared):
             return f"uses the fixture {name}, which copies cannot share or each have"
     return None
-
-
-def _is_single_use(item: pytest.Item, name: str) -> bool:
-    return name in _SINGLE_USE_NAMES and any(
-        name in _SINGLE_USE.get(package_of(one), ()) for one in definitions_of(item, name)
-    )
 
 
 def _asked_for_by_name(item: pytest.Item, written: Any) -> Iterator[str]:

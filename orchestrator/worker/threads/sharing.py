@@ -17,6 +17,7 @@ from ..compat.pytest_for_copies import (
     lasts_one_test,
     package_of,
     parameters_of,
+    wraps_setup_methods,
 )
 
 # Copies never get in each other's way through these.
@@ -38,7 +39,7 @@ def fixtures_used(item: pytest.Item) -> list[str]:
         name
         for name in getattr(item, "fixturenames", ())
         if name not in _HARMLESS
-        and not name.startswith(("_xunit_", "_unittest_"))
+        and not wraps_setup_methods(name)
         and not any(map(is_parameter, definitions_of(item, name)[-1:]))
     ]
 

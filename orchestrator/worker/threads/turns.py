@@ -45,6 +45,7 @@ class Turns:
         self._under_way: list[tuple[Step, float]] = []
         self._first_took: dict[object, float] = {}
         self.failed: Step | None = None  # the first step that raised
+        self.blocked: Step | None = None  # the step that was waited for in vain
         self.is_given_up = False
 
     def take(self, step: Step, action: Callable[[], object]) -> object:
@@ -78,6 +79,7 @@ class Turns:
         for step, began in self._under_way[-1:]:
             first, waited = self._first_took.get(step.code), CLOCK[0]() - began
             if first is not None and waited > _PATIENCE_SECONDS + _PATIENCE_FACTOR * first:
+                self.blocked = step
                 pytest.fail(
                     f"{step} cannot exist twice: a second one is still not ready after "
                     f"{waited:.0f} s, while the first took {first:.2f} s. {step.advice()}",
