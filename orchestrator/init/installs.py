@@ -1,19 +1,19 @@
-"""Choose what the cells install."""
+"""Choose how the project is installed, and what the cells install with it."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from orchestrator.environments.spec.recipe import IMPLIED, as_local
-from orchestrator.init import cuda
-from orchestrator.init.layout import Layout, read_layout
+from orchestrator.init import axes
 from orchestrator.init.metadata import Metadata
-from orchestrator.init.pytest_settings import PytestSettings
-from orchestrator.init.requirements import can_meet, name_of, names_of, parsed
+from orchestrator.init.reading import can_meet, name_of, names_of, parsed
 from orchestrator.init.sources import (
     Source,
     all_sources,
@@ -21,9 +21,103 @@ from orchestrator.init.sources import (
     sources_for_tests,
     with_requirements,
 )
+from orchestrator.init.suite import PytestSettings
 
+# The common names among those that setuptools passes over when it looks for packages.
+_NOT_SHIPPED = re.compile(
+    r"_.*|(unit_?)?tests?|docs?|examples?|scripts|tools|utils?|bench(marks?)?|bin|ci|build|dist"
+    r"|tasks|setup|conftest|noxfile|manage"
+)
+
+
+_NO_PACKAGE_BELOW = re.compile(
+    r"[._].*|tests?|testing|docs?|examples?|bench(marks?)?|build|dist|node_modules|templates?"
+    r"|vendor(ed)?|third.?party|extern(al)?|subprojects"
+)
 _NEEDED = {name_of(text): Requirement(text).specifier for text in IMPLIED}
 _PINNED_WITH_PYTEST = ("pluggy", "iniconfig")
+
+
+class Layout(NamedTuple):
+    """The value of `package`, its reason, and a warning for the terminal."""
+
+    package: str
+    reason: str = ""
+    warning: str = ""
+
+
+def read_layout(metadata: Metadata) -> Layout:
+    pyproject = metadata.pyproject
+    tool, build = pyproject.at("tool"), pyproject.at("build-system")
+    is_declared = pyproject.at("project").values or build.values or tool.at("poetry").values
+    switches = (tool.at("uv").values.get("package"), tool.at("poetry").values.get("package-mode"))
+    if False in switches or not (is_declared or (metadata.root / "setup.py").is_file()):
+        return Layout("none", "The project is not a package, so it is imported from its folder.")
+    if build.text("build-backend") == "mesonpy":
+        return Layout(
+            "wheel", "meson-python cannot keep an editable install from an isolated build."
+        )
+    if _relies_on_flat_discovery(metadata):
+        reason = 'setuptools takes matrices/ for a package. List yours, then use "editable".'
+        return Layout("none", reason, _discovery_warning(metadata))
+    return Layout("editable")
+
+
+def packages_below(root: Path) -> list[str]:
+    """The folders, one or two levels down, that are packages of their own."""
+    patterns = (
+        f"{depth}{name}" for depth in ("*/", "*/*/") for name in ("pyproject.toml", "setup.py")
+    )
+    folders = {path.parent for pattern in patterns for path in root.glob(pattern)}
+    # A setup.py inside an importable package is one of its modules.
+    below = (one.relative_to(root) for one in folders if not (one / "__init__.py").exists())
+    return sorted(
+        folder.as_posix()
+        for folder in below
+        if not any(map(_NO_PACKAGE_BELOW.fullmatch, folder.parts))
+    )
+
+
+def _relies_on_flat_discovery(metadata: Metadata) -> bool:
+    pyproject = metadata.pyproject
+    backend = pyproject.at("build-system").text("build-backend") or "setuptools"
+    if not backend.startswith("setuptools") or (metadata.root / "src").is_dir():
+        return False
+    tables = (
+        pyproject.at("tool", "setuptools"),
+        metadata.setup_cfg.at("options"),
+        metadata.setup_py,
+    )
+    keys = {key.replace("-", "_") for table in tables for key in table.values}
+    explicit = {"packages", "py_modules", "package_dir", "pbr", "**"}
+    if not pyproject.at("project").values:
+        explicit.add("ext_modules")
+        if not keys:  # nothing could be read, so nothing is known
+            return False
+    return not keys & explicit
+
+
+def _discovery_warning(metadata: Metadata) -> str:
+    def shipped(names: list[str]) -> list[str]:
+        return sorted(
+            name for name in names if name.isidentifier() and not _NOT_SHIPPED.fullmatch(name)
+        )
+
+    packages = shipped([path.parent.name for path in metadata.root.glob("*/__init__.py")])
+    modules = shipped([path.stem for path in metadata.root.glob("*.py")])
+    globs = [pattern for name in packages for pattern in (name, f"{name}.*")]
+    if not metadata.pyproject.at("project").values:
+        fix = "name them with `packages` or `py_modules` in setup.py or setup.cfg"
+    elif packages:
+        fix = "add to pyproject.toml:\n\n    [tool.setuptools.packages.find]\n"
+        fix += f"    include = {json.dumps(globs, ensure_ascii=False)}\n"
+    else:
+        fix = "add to pyproject.toml:\n\n    [tool.setuptools]\n"
+        fix += f"    py-modules = {json.dumps(modules, ensure_ascii=False)}\n"
+    return (
+        "setuptools finds this project's packages by itself, and will take matrices/ for one, "
+        f"which breaks the build. Before you next build or install the project, {fix}"
+    )
 
 
 class Installs(NamedTuple):
@@ -31,7 +125,7 @@ class Installs(NamedTuple):
 
     layout: Layout
     sources: list[Source]
-    cuda: cuda.Cuda
+    cuda: axes.Cuda
     names: set[str]  # of every requirement
     notes: list[str]
 
@@ -49,9 +143,9 @@ def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
     def requirements() -> list[str]:
         return [*metadata.dependencies, *(text for one in chosen for text in one.requirements)]
 
-    if not cuda.choose_cuda([], known).sources:
-        chosen += [one for one in cuda.optional_cuda(known) if one not in chosen]
-    gpu = cuda.choose_cuda(requirements(), known)
+    if not axes.choose_cuda([], known).sources:
+        chosen += [one for one in axes.optional_cuda(known) if one not in chosen]
+    gpu = axes.choose_cuda(requirements(), known)
     names = names_of(requirements())
     missing = {name_of(text) or text: text for text in reversed(settings.plugins)}
     if plugins := sorted(text for name, text in missing.items() if name not in names):

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from orchestrator.init import reading
-from orchestrator.init.reading import Section
-from orchestrator.init.requirements import name_of, poetry_requirements, poetry_specifier
+from orchestrator.init.reading import Section, name_of, poetry_requirements, poetry_specifier
 from orchestrator.matrix.files import check_pyproject
 from orchestrator.matrix.kinds import Table
 

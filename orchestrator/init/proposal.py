@@ -1,20 +1,36 @@
-"""Read a project, and say what `init` should write."""
+"""Propose a matrix: only what differs from the defaults, each with its reason."""
 
 from __future__ import annotations
 
+import json
+import math
+import re
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.errors import UsageError
-from orchestrator.init.installs import choose_installs
-from orchestrator.init.layout import packages_below
-from orchestrator.init.matrix import matrix_text
+from orchestrator.init.axes import Pythons, choose_pythons, newest_minor
+from orchestrator.init.installs import Installs, choose_installs, packages_below
 from orchestrator.init.metadata import read_metadata
-from orchestrator.init.pytest_settings import read_pytest_settings
-from orchestrator.init.pythons import choose_pythons
-from orchestrator.init.suite import Suite, read_suite
+from orchestrator.init.sources import Source
+from orchestrator.init.suite import (
+    PytestSettings,
+    Suite,
+    read_pytest_settings,
+    read_suite,
+    shortest_paths,
+)
+from orchestrator.matrix.model import FREE_THREADED_COPIES, Group
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_WIDTH = 100
+_DEFAULT_TIMEOUT = Group._field_defaults["timeout"]
+_SLOW = re.compile(r"(\w+_)?slow(_?tests?|_\w+)?|long_running", re.ASCII)
+_NOT_SLOW = ("not_", "no_", "non_", "skip_")
+_THREAD_MARKERS = {"thread_unsafe", "parallel_threads", "parallel_threads_limit"}
+_ORDER_PLUGINS = {"pytest-order", "pytest-ordering", "pytest-dependency"}
 
 
 class Proposal(NamedTuple):
@@ -60,3 +76,146 @@ def _suite_notes(suite: Suite) -> list[str]:
         names = _first(suite.unparsed, 3)
         return [f"this Python cannot parse {names}; any that start processes belong in `ipc`"]
     return []
+
+
+def matrix_text(
+    root: Path, pythons: Pythons, installs: Installs, settings: PytestSettings, suite: Suite
+) -> str:
+    blocks = [
+        _comment("A first matrix. After an edit, `orchestrator check` validates it."),
+        [*_package(root, installs), *_install_lines(installs.sources)],
+        [*_pytest_lines(installs, settings), *_threads(pythons, installs, suite)],
+        list(_gpus(installs)),
+        list(_axes(pythons, installs)),
+        *_groups(suite, settings, _spreads_tests(installs)),
+        *_per_major(installs),
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def _quoted(text: str) -> str:
+    """A TOML string in which nothing is taken for a placeholder."""
+    text = re.sub(r"\{(?:(env:\w+|[A-Za-z_][\w-]*)\})?", _escaped_brace, text)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _escaped_brace(found: re.Match[str]) -> str:
+    return "{" + found[0] + "}" if found[1] else "{{"
+
+
+def _list(key: str, values: list[str]) -> list[str]:
+    items = [_quoted(value) for value in dict.fromkeys(values)]
+    if len(line := f"{key} = [{', '.join(items)}]") <= _WIDTH:
+        return [line]
+    return [f"{key} = [", *(f"  {item}," for item in items), "]"]
+
+
+def _comment(text: str) -> list[str]:
+    plain = "".join(character if character.isprintable() else "?" for character in text)
+    return textwrap.wrap(plain, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+
+
+def _package(root: Path, installs: Installs) -> Iterator[str]:
+    yield from _comment(installs.layout.reason)
+    yield f'package = "{installs.layout.package}"'
+    if installs.layout.package == "none":
+        is_below = (root / "src").is_dir() and not (root / "src/__init__.py").exists()
+        folder = "{root}/src" if is_below else "{root}"
+        yield f'env = {{ PYTHONPATH = "{folder}" }}'
+
+
+def _install_lines(sources: list[Source]) -> Iterator[str]:
+    for key in ("extras", "dependency-groups", "requirements"):
+        if values := [source.value for source in sources if source.key == key]:
+            yield from _list(key, values)
+    if copied := [source for source in sources if source.key == "deps" and source.requirements]:
+        yield from _comment(f"From {' and '.join(source.origin for source in copied)}.")
+        yield from _list("deps", [text for source in copied for text in source.requirements])
+
+
+def _pytest_lines(installs: Installs, settings: PytestSettings) -> Iterator[str]:
+    if settings.folder:
+        yield from _comment(f"With this path pytest finds {settings.section.file}.")
+        yield from _list("tests", [settings.folder])
+    if _DEFAULT_TIMEOUT < settings.timeout < math.inf:
+        yield from _comment(f"Seconds a test, as in {settings.section.file}.")
+        yield f"timeout = {math.ceil(settings.timeout)}"
+    if ordering := sorted(installs.names & _ORDER_PLUGINS):
+        yield from _comment(f"{ordering[0]} needs to see every test in one process.")
+        yield 'collect = "all"'
+        yield "workers = 1"
+
+
+def _threads(pythons: Pythons, installs: Installs, suite: Suite) -> Iterator[str]:
+    # A library may be thread-safe while its tests are not, so copies wait for a sign that they are.
+    is_ready = "pytest-run-parallel" in installs.names or suite.markers & _THREAD_MARKERS
+    if pythons.has_free_threaded and not is_ready:
+        copies = f"{FREE_THREADED_COPIES} copies of each test at once"
+        yield from _comment(f"Remove this line, and free-threaded cells run {copies}.")
+        yield "threads = 1"
+    yield from _comment("Where copies of a test run at once, each gets fixtures of its own.")
+    yield 'fixtures = "per-thread"'
+
+
+def _gpus(installs: Installs) -> Iterator[str]:
+    if installs.cuda.majors:
+        yield from _comment("Devices for each worker. A group that needs none can say gpus = 0.")
+        yield "gpus = 1"
+        yield '# missing-gpu = "skip"  # with no GPU, run those groups and call the cell partial'
+    if _spreads_tests(installs):
+        yield from _comment("GPU tests mostly wait, so a long module is spread over the workers.")
+        yield 'split = "test"'
+        yield 'workers = "auto"'
+
+
+def _spreads_tests(installs: Installs) -> bool:
+    return bool(installs.cuda.majors) and not installs.names & _ORDER_PLUGINS
+
+
+def _axes(pythons: Pythons, installs: Installs) -> Iterator[str]:
+    yield "[axes]"
+    advice = [pythons.reason]
+    if pythons.newer:
+        advice.append(f"They also name {', '.join(pythons.newer)}.")
+    if not pythons.has_free_threaded:
+        advice.append(f'Add "3.{newest_minor()}t" to try free threading.')
+    yield from _comment(" ".join(advice))
+    yield from _list("python", pythons.values)
+    if installs.cuda.majors:
+        yield from _comment("The majors that the project's CUDA dependencies allow.")
+        yield from _list("cuda", installs.cuda.majors)
+
+
+def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator[list[str]]:
+    if suite.with_processes:
+        paths = shortest_paths(suite.with_processes, suite.modules)
+        # These cannot be written in a matrix's path, but a glob matches them.
+        paths = [re.sub(r"[\x00-\x1f\\\ud800-\udfff]|:(?=:)", "?", path) for path in paths]
+        yield [
+            *_comment("These start processes, so in each cell they run one at a time."),
+            "[groups.ipc]",
+            *_list("paths", paths),
+            "threads = 1",
+            *(["workers = 1"] if is_spread else []),
+        ]
+    slow = (name for name in suite.markers if _SLOW.fullmatch(name))
+    if markers := sorted(name for name in slow if not name.startswith(_NOT_SLOW)):
+        yield [
+            *_comment("Slow tests get a group of their own, and more time."),
+            "[groups.slow]",
+            f"markers = {_quoted(' or '.join(markers))}",
+            "threads = 1",
+            *(["timeout = 900"] if settings.timeout < 900 else []),
+        ]
+    yield [
+        *_comment("All the rest, side by side. If they share files or ports: workers = 1."),
+        "[groups.parallel]",
+    ]
+
+
+def _per_major(installs: Installs) -> Iterator[list[str]]:
+    for major, own in installs.cuda.sources.items():
+        # In an override `extras` replaces, where the other lists append.
+        common = [source for source in installs.sources if source.key == "extras"]
+        sources = [*common, *own] if any(source.key == "extras" for source in own) else own
+        yield ["[[overrides]]", f'when = {{ cuda = "{major}" }}', *_install_lines(sources)]

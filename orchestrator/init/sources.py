@@ -14,8 +14,7 @@ from packaging.utils import canonicalize_name
 from orchestrator.environments.spec.requirement_files import included_file
 from orchestrator.init import reading
 from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import Section
-from orchestrator.init.requirements import names_of, poetry_requirements
+from orchestrator.init.reading import Section, names_of, poetry_requirements
 
 _FOR_TESTS = re.compile(r"(unit-?|py)?test(s|ing)?")
 _FOR_SOME_TESTS = re.compile(r"test(?:s|ing)?-(?!cu(?:da)?-?\d)(.+)|(?!cu(?:da)?-?\d)(.+)-tests?")
