@@ -17,6 +17,7 @@ from orchestrator.init.proposal import propose
 from orchestrator.matrix.project import FOLDER, find_root, load_project
 
 EXAMPLE = "orchestrator init && nox -s tests"
+_SECOND_NAMES = {"tests": "matrix", "checks": "tasks"}  # where a session has the first
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,17 +55,19 @@ def execute(args: argparse.Namespace) -> int:
     root = Path.cwd().resolve()
     _refuse_to_overwrite(root)
     proposal, found = propose(root), noxfile.read_noxfile(root)
-    name = found.free_name
-    _create(root / FOLDER / f"{name}.toml", proposal.matrix)
-    cells = load_project(root).cells
-    summary = f"{', '.join(cell.id for cell in cells)}; groups {', '.join(cells[0].group_names)}"
-    shared.say(f"wrote {FOLDER}/{name}.toml:")
-    shared.say(textwrap.indent(textwrap.fill(summary, 96, break_on_hyphens=False), "  "))
+    names = [found.free_name(kind, _SECOND_NAMES[kind]) for kind in proposal.matrices]
+    for name, text in zip(names, proposal.matrices.values(), strict=True):
+        _create(root / FOLDER / f"{name}.toml", text)
+    for matrix in load_project(root).matrices:
+        summary = ", ".join(cell.id for cell in matrix.cells)
+        summary += f"; groups {', '.join(matrix.cells[0].group_names)}"
+        shared.say(f"wrote {FOLDER}/{matrix.name}.toml:")
+        shared.say(textwrap.indent(textwrap.fill(summary, 96, break_on_hyphens=False), "  "))
     _connect(root, found)
     for note in dict.fromkeys(proposal.notes):
         shared.say(f"note: {note}")
     if proposal.warning:
         shared.say(f"warning: {proposal.warning}")
     needs_an_edit = found.exists and not found.registers
-    shared.say(f"{'then run' if needs_an_edit else 'run'}: nox -s {name}")
+    shared.say(f"{'then run' if needs_an_edit else 'run'}: nox -s {names[0]}")
     return 0

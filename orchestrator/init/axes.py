@@ -38,7 +38,7 @@ class Pythons(NamedTuple):
 
 
 def newest_minor(today: datetime.date | None = None) -> int:
-    """Python has a release each October (PEP 602): 3.15 is that of 2026."""
+    """Work out the newest Python 3 from the date: one comes each October, 3.15 in 2026."""
     today = today or datetime.date.today()
     by_calendar = today.year - 2011 if today.month > 10 else today.year - 2012
     is_released = sys.version_info.releaselevel == "final"
@@ -52,7 +52,7 @@ def choose_pythons(metadata: Metadata) -> Pythons:
     if not allowed:
         return Pythons([_exact_release(metadata)], "From requires-python.", [])
     found = (_CLASSIFIER.fullmatch(text.strip()) for text in metadata.classifiers)
-    named = {int(one[1]) for one in found if one}
+    named = {int(match[1]) for match in found if match}
     if declared := [minor for minor in allowed if minor in named]:
         minors, reason = declared, "From the project's classifiers."
     elif named and max(named) < allowed[0]:
@@ -89,14 +89,16 @@ class Cuda(NamedTuple):
 
 
 def optional_cuda(sources: list[Source]) -> list[Source]:
-    """An extra or a group that brings CUDA without naming a major."""
+    """Pick the extras and groups that bring CUDA without naming a major."""
     return [
-        one for one in sources if one.purpose in ("cuda", "gpu") and _uses_cuda(one.requirements)
+        source
+        for source in sources
+        if source.purpose in ("cuda", "gpu") and _uses_cuda(source.requirements)
     ]
 
 
 def choose_cuda(requirements: list[str], sources: list[Source]) -> Cuda:
-    """`requirements` are those that every cell installs."""
+    """Choose the CUDA majors, given the `requirements` that every cell installs."""
     per_major: dict[str, list[Source]] = {}
     for source in sources:
         if (found := _PER_MAJOR.fullmatch(source.purpose)) and found[1] in MAJORS:
@@ -118,7 +120,7 @@ def _allows(text: str, major: str) -> bool:
         return True
     name = name_of(text)
     named = {
-        found[1] for one in (name, *requirement.extras) if (found := _MAJOR_IN_NAME.search(one))
+        found[1] for word in (name, *requirement.extras) if (found := _MAJOR_IN_NAME.search(word))
     }
     if named and major not in named:
         return False

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from orchestrator.environments.spec.recipe import IMPLIED, as_local
 from orchestrator.init import axes
-from orchestrator.init.metadata import Metadata
+from orchestrator.init.metadata import Metadata, uv_sources
 from orchestrator.init.reading import can_meet, name_of, names_of, parsed
 from orchestrator.init.sources import (
     Source,
@@ -34,6 +34,10 @@ _NO_PACKAGE_BELOW = re.compile(
     r"[._].*|tests?|testing|docs?|examples?|bench(marks?)?|build|dist|node_modules|templates?"
     r"|vendor(ed)?|third.?party|extern(al)?|subprojects"
 )
+_COMPILERS = {  # as they stand among a build's requirements
+    *("cffi", "cmake", "cython", "maturin", "meson-python", "nanobind", "numpy", "pybind11"),
+    *("pythran", "scikit-build", "scikit-build-core", "setuptools-rust", "torch"),
+}
 _NEEDED = {name_of(text): Requirement(text).specifier for text in IMPLIED}
 _PINNED_WITH_PYTEST = ("pluggy", "iniconfig")
 
@@ -53,24 +57,33 @@ def read_layout(metadata: Metadata) -> Layout:
     switches = (tool.at("uv").values.get("package"), tool.at("poetry").values.get("package-mode"))
     if False in switches or not (is_declared or (metadata.root / "setup.py").is_file()):
         return Layout("none", "The project is not a package, so it is imported from its folder.")
-    if build.text("build-backend") == "mesonpy":
-        return Layout(
-            "wheel", "meson-python cannot keep an editable install from an isolated build."
-        )
     if _relies_on_flat_discovery(metadata):
         reason = 'setuptools takes matrices/ for a package. List yours, then use "editable".'
         return Layout("none", reason, _discovery_warning(metadata))
+    if _is_compiled(metadata):
+        return Layout("wheel", "The project has compiled code, so it is built outside the tree.")
     return Layout("editable")
 
 
+def _is_compiled(metadata: Metadata) -> bool:
+    build = metadata.pyproject.at("build-system")
+    script = metadata.root / "setup.py"
+    return bool(
+        names_of(build.texts("requires")) & _COMPILERS
+        or build.text("build-backend") == "mesonpy"
+        or "ext-modules" in metadata.pyproject.at("tool", "setuptools").values
+        or (script.is_file() and re.search(rb"\b(ext|cffi)_modules\b", script.read_bytes()))
+    )
+
+
 def packages_below(root: Path) -> list[str]:
-    """The folders, one or two levels down, that are packages of their own."""
+    """List the folders, one or two levels down, that are packages of their own."""
     patterns = (
         f"{depth}{name}" for depth in ("*/", "*/*/") for name in ("pyproject.toml", "setup.py")
     )
     folders = {path.parent for pattern in patterns for path in root.glob(pattern)}
     # A setup.py inside an importable package is one of its modules.
-    below = (one.relative_to(root) for one in folders if not (one / "__init__.py").exists())
+    below = (path.relative_to(root) for path in folders if not (path / "__init__.py").exists())
     return sorted(
         folder.as_posix()
         for folder in below
@@ -121,73 +134,81 @@ def _discovery_warning(metadata: Metadata) -> str:
 
 
 class Installs(NamedTuple):
-    """What the proposed cells install, with notes on what was left out."""
+    """What the proposed cells install."""
 
     layout: Layout
     sources: list[Source]
     cuda: axes.Cuda
     names: set[str]  # of every requirement
-    notes: list[str]
 
 
 def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
-    layout, known = read_layout(metadata), all_sources(metadata)
-    chosen = sources_for_tests(known, metadata)
-    notes = [] if chosen else ["found no list of test dependencies; add any to `deps`"]
-    taken = {one.origin for one in chosen}
-    if others := [one.origin for one in for_some_tests(known) if one.origin not in taken]:
+    layout, known, notes = read_layout(metadata), all_sources(metadata), metadata.reader.notes
+    if not (chosen := sources_for_tests(known, metadata)):
+        notes.append("found no list of test dependencies; add any to `deps`")
+    taken = {source.origin for source in chosen}
+    for_some = (source.origin for source in [*for_some_tests(known), *axes.optional_cuda(known)])
+    if others := [origin for origin in for_some if origin not in taken]:
         notes.append(f"some tests may also need {', '.join(others)}")
     if layout.package == "none":
-        chosen[:0] = [one for one in _run_time_sources(known, metadata) if one not in chosen]
-
-    def requirements() -> list[str]:
-        return [*metadata.dependencies, *(text for one in chosen for text in one.requirements)]
-
-    if not axes.choose_cuda([], known).sources:
-        chosen += [one for one in axes.optional_cuda(known) if one not in chosen]
-    gpu = axes.choose_cuda(requirements(), known)
-    names = names_of(requirements())
+        chosen[:0] = [found for found in _run_time_sources(known, metadata) if found not in chosen]
+    requirements = [text for source in chosen for text in source.requirements]
+    requirements += metadata.dependencies
+    names = names_of(requirements)
     missing = {name_of(text) or text: text for text in reversed(settings.plugins)}
     if plugins := sorted(text for name, text in missing.items() if name not in names):
         chosen.append(Source("", f"pytest's settings in {settings.section.file}", plugins))
-
-    def usable(sources: list[Source]) -> list[Source]:
-        read = (with_requirements(one, metadata) for one in sources)
-        return [_usable(one, metadata, layout, notes) for one in read]
-
-    gpu = gpu._replace(sources={major: usable(own) for major, own in gpu.sources.items()})
-    return Installs(layout, usable(chosen), gpu, names_of(requirements()), notes)
+    cuda = axes.choose_cuda(requirements, known)
+    for own in cuda.sources.values():
+        own[:] = [usable(source, metadata, layout.package) for source in own]
+    chosen = [usable(source, metadata, layout.package) for source in chosen]
+    return Installs(layout, chosen, cuda, names | names_of(plugins))
 
 
 def _run_time_sources(known: list[Source], metadata: Metadata) -> list[Source]:
     if metadata.dependencies:
         return [Source("", "the project's dependencies", metadata.dependencies)]
-    return [with_requirements(one, metadata) for one in known if one.value == "requirements.txt"]
+    files = (source for source in known if source.value == "requirements.txt")
+    return [with_requirements(source, metadata) for source in files]
 
 
-def _usable(source: Source, metadata: Metadata, layout: Layout, notes: list[str]) -> Source:
-    """The source itself where a matrix can refer to it, else a copy of what can be installed."""
+def usable(source: Source, metadata: Metadata, package: str) -> Source:
+    """Return the source if a matrix can refer to it, and else a copy of what can be installed."""
+    source, notes = with_requirements(source, metadata), metadata.reader.notes
     requirements = source.requirements
-    if layout.package == "none":
+    if package == "none":
         requirements = _without_itself(requirements, metadata)
     pins = [text for text in requirements if _shuts_out_the_worker(text)]
     needs_package = source.key == "extras" or requirements != source.requirements
-    if source.key != "deps" and not pins and not (needs_package and layout.package == "none"):
+    if source.key != "deps" and not pins and not (needs_package and package == "none"):
         return source
-    kept = []
+    kept, places = [], uv_sources(metadata)
     for text in requirements:
+        name, left_out = name_of(text), f"left out {text} of {source.origin}"
         if text in pins:
-            needed = name_of(text) + str(_NEEDED[name_of(text)])
-            notes.append(f"left out {text} of {source.origin}: cells need {needed}")
+            notes.append(f"{left_out}: cells need {name}{_NEEDED[name]}")
         elif not _is_installable(text, metadata):
-            notes.append(f"left out {text!r} of {source.origin}: not a plain requirement or path")
-        elif text not in _NEEDED and not (pins and name_of(text) in _PINNED_WITH_PYTEST):
+            notes.append(f"{left_out}: not a plain requirement or path")
+        elif places.get(name) == "":  # by its name alone it could be a stranger's package
+            notes.append(f"{left_out}: `deps` cannot hold its entry of [tool.uv.sources]")
+        elif name in places and (metadata.root / places[name]) != metadata.root:
+            kept.append(_from_place(Requirement(text), places[name]))
+        elif text not in _NEEDED and not (pins and name in _PINNED_WITH_PYTEST):
             kept.append(text)
     return source._replace(key="deps", value="", requirements=kept)
 
 
+def _from_place(requirement: Requirement, place: str) -> str:
+    """Write a requirement so that it comes from a path or a URL, and never from an index."""
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    marker = f" ; {requirement.marker}" if requirement.marker else ""
+    if marker or "://" in place:
+        return f"{requirement.name}{extras} @ {place}{marker}"
+    return place + extras
+
+
 def _without_itself(requirements: list[str], metadata: Metadata) -> list[str]:
-    """For a project that is not installed: by name it would come from an index."""
+    """Replace the project by its extras' requirements: by name it would come from an index."""
     own = name_of(metadata.pyproject.at("project").text("name"))
     found, kept = list(requirements), []
     for text in found:  # grows as it goes
@@ -199,8 +220,8 @@ def _without_itself(requirements: list[str], metadata: Metadata) -> list[str]:
         else:
             kept.append(text)
             continue
-        more = [one for extra in extras for one in metadata.extras.get(extra, [])]
-        found += [one for one in more if one not in found]
+        more = [needed for extra in extras for needed in metadata.extras.get(extra, [])]
+        found += [needed for needed in more if needed not in found]
     return kept
 
 

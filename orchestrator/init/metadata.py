@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import glob
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from orchestrator import files
 from orchestrator.init import reading
-from orchestrator.init.reading import Section, name_of, poetry_requirements, poetry_specifier
-from orchestrator.matrix.files import check_pyproject
+from orchestrator.init.reading import (
+    Reader,
+    Section,
+    name_of,
+    poetry_requirements,
+    poetry_specifier,
+)
+from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.kinds import Table
 
 
 class Metadata(NamedTuple):
     """A project's own description, gathered from whichever files it uses."""
 
-    root: Path
+    reader: Reader
     pyproject: Section
     setup_cfg: Section
     setup_py: Section  # the arguments of setup(); one that is not a literal is an empty list
@@ -28,30 +36,36 @@ class Metadata(NamedTuple):
     dependencies: list[str]
     extras: dict[str, list[str]]
 
+    @property
+    def root(self) -> Path:
+        return self.reader.root
 
-def read_metadata(root: Path) -> Metadata:
-    pyproject = reading.toml_file(root, "pyproject.toml")
-    check_pyproject(pyproject.values, pyproject.file)
-    setup_cfg = reading.ini_file(root, "setup.cfg")
-    setup_py = Section("setup.py", _setup_arguments(root / "setup.py"))
+
+def read_metadata(reader: Reader) -> Metadata:
+    # A broken pyproject.toml is an error, since no cell could be installed or run beside it.
+    pyproject = Section(
+        "pyproject.toml", read_pyproject(reader.root / "pyproject.toml"), reader.notes
+    )
+    setup_cfg = reader.table("setup.cfg")
+    setup_py = Section("setup.py", _setup_arguments(reader.root / "setup.py"), reader.notes)
     project, poetry = pyproject.at("project"), pyproject.at("tool", "poetry")
     options = setup_cfg.at("options")
     classifiers = (project, poetry, setup_cfg.at("metadata"), setup_py)
     return Metadata(
-        root=root,
+        reader=reader,
         pyproject=pyproject,
         setup_cfg=setup_cfg,
         setup_py=setup_py,
         requires_python=_requires_python(pyproject, options, setup_py),
-        classifiers=[text for one in classifiers for text in one.texts("classifiers")],
+        classifiers=[text for table in classifiers for text in table.texts("classifiers")],
         dependencies=(
             project.texts("dependencies")
-            or _dynamic(root, pyproject.at("tool", "setuptools", "dynamic", "dependencies"))
+            or _dynamic(reader, pyproject.at("tool", "setuptools", "dynamic", "dependencies"))
             or poetry_requirements(poetry.at("dependencies"))
             or options.texts("install_requires")
             or setup_py.texts("install_requires")
         ),
-        extras=_extras(root, pyproject, setup_cfg, setup_py),
+        extras=_extras(reader, pyproject, setup_cfg, setup_py),
     )
 
 
@@ -67,16 +81,16 @@ def _requires_python(pyproject: Section, options: Section, setup_py: Section) ->
             try:
                 return SpecifierSet(poetry_specifier(text) if key == "python" else text)
             except InvalidSpecifier:
-                raise section.error(key, f'{text!r} is not a range such as ">=3.10"') from None
+                section.pass_over(key, f'{text!r} is not a range such as ">=3.10"')
     return SpecifierSet()
 
 
-def _dynamic(root: Path, entry: Section) -> list[str]:
-    return [line for name in entry.texts("file") for line in reading.requirement_lines(root, name)]
+def _dynamic(reader: Reader, entry: Section) -> list[str]:
+    return [line for name in entry.texts("file") for line in reader.requirements(name)]
 
 
 def _extras(
-    root: Path, pyproject: Section, setup_cfg: Section, setup_py: Section
+    reader: Reader, pyproject: Section, setup_cfg: Section, setup_py: Section
 ) -> dict[str, list[str]]:
     project, poetry = pyproject.at("project"), pyproject.at("tool", "poetry")
     tables = [project.at("optional-dependencies")]
@@ -86,7 +100,7 @@ def _extras(
         tables += [setup_cfg.at("options.extras_require")]
         tables += [setup_py.at("extras_require")] if setup_py.values.get("extras_require") else []
         dynamic = pyproject.at("tool", "setuptools", "dynamic", "optional-dependencies")
-        found = {name: _dynamic(root, dynamic.at(name)) for name in dynamic.values}
+        found = {name: _dynamic(reader, dynamic.at(name)) for name in dynamic.values}
         optional = poetry_requirements(poetry.at("dependencies"), optional=True)
         for name in poetry.at("extras").values:
             members = set(map(name_of, poetry.at("extras").texts(name)))
@@ -116,12 +130,13 @@ def _setup_arguments(path: Path) -> Table:
 
 
 def _literal(node: ast.expr, constants: dict[str, ast.expr]) -> object:
-    """As much of a value as is written out: computed items are left out of their list."""
+    """Evaluate as much of a value as is written out. What is computed is an empty list."""
     if isinstance(node, ast.Name) and node.id in constants:
         rest = {name: value for name, value in constants.items() if name != node.id}
         return _literal(constants[node.id], rest)
     if isinstance(node, ast.List | ast.Tuple | ast.Set):
-        return [value for item in node.elts if (value := _literal(item, constants))]
+        values = [_literal(item, constants) for item in node.elts]  # setuptools flattens them
+        return [item for value in values for item in (value if type(value) is list else [value])]
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         return {
@@ -133,3 +148,37 @@ def _literal(node: ast.expr, constants: dict[str, ast.expr]) -> object:
         left, right = _literal(node.left, constants), _literal(node.right, constants)
         return left + right if isinstance(left, list) and isinstance(right, list) else []
     return node.value if isinstance(node, ast.Constant) and node.value is not None else []
+
+
+def uv_sources(metadata: Metadata) -> dict[str, str]:
+    """Map each name that uv would not take from the default index to its path or URL.
+
+    The value is "" where a requirement cannot say it, as for an index or a choice by marker.
+    """
+    root, found = metadata.root, {}
+
+    def uv_table(folder: Path) -> Section:
+        name = files.relative(folder / "pyproject.toml", root)
+        return metadata.reader.table(name).at("tool", "uv")
+
+    def path_from_root(path: Path) -> str:
+        return f"./{files.relative(path, root)}".replace("./../", "../", 1)
+
+    top = next((f for f in (root, *root.parents) if "workspace" in uv_table(f).values), root)
+    for folder in (top, root):  # a member inherits the workspace's sources
+        sources = uv_table(folder).at("sources")
+        for name, entry in sources.values.items():
+            is_plain = isinstance(entry, dict) and not entry.keys() & {"marker", "extra", "group"}
+            source = sources._replace(values=entry if is_plain else {})
+            path = source.text("path")
+            found[name_of(name)] = path_from_root(folder / path) if path else reading.url_of(source)
+    workspace = uv_table(top).at("workspace")
+    members, excluded = (
+        {top / path for text in workspace.texts(key) for path in glob.glob(text, root_dir=top)}
+        for key in ("members", "exclude")
+    )
+    for folder in (top, *sorted(members - excluded)):
+        project = metadata.reader.table(files.relative(folder / "pyproject.toml", root))
+        if name := name_of(project.at("project").text("name")):
+            found[name] = path_from_root(folder)
+    return found

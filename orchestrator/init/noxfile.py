@@ -1,4 +1,4 @@
-"""The lines that a noxfile needs, and a name for the matrix that its sessions leave free."""
+"""See what a noxfile still needs, and which names its sessions leave free for a matrix."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class Noxfile(NamedTuple):
     has_own_environment: bool = False  # by inline script metadata, which does not name us
     taken: frozenset[str] = frozenset()
 
-    @property
-    def free_name(self) -> str:
-        names = itertools.chain(("tests", "matrix"), (f"matrix{n}" for n in itertools.count(2)))
+    def free_name(self, wanted: str, second_choice: str) -> str:
+        numbered = (f"{second_choice}{number}" for number in itertools.count(2))
+        names = itertools.chain((wanted, second_choice), numbered)
         return next(name for name in names if not self._clashes(name))
 
     def _clashes(self, name: str) -> bool:
@@ -49,7 +49,7 @@ def read_noxfile(root: Path) -> Noxfile:
 
 
 def _session_names(module: ast.Module) -> set[str]:
-    """More than the sessions, where in doubt: a needless second choice of name costs nothing."""
+    """Collect every name that may be a session's. Too many do no harm."""
     nodes = list(ast.walk(module))
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     names |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}

@@ -6,14 +6,15 @@ import json
 import math
 import re
 import textwrap
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.init.axes import Pythons, choose_pythons, newest_minor
 from orchestrator.init.installs import Installs, choose_installs, packages_below
 from orchestrator.init.metadata import read_metadata
+from orchestrator.init.reading import Reader
 from orchestrator.init.sources import Source
 from orchestrator.init.suite import (
     PytestSettings,
@@ -23,6 +24,7 @@ from orchestrator.init.suite import (
     shortest_paths,
 )
 from orchestrator.matrix.model import FREE_THREADED_COPIES, Group
+from orchestrator.matrix.placeholders import escaped
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _WIDTH = 100
@@ -30,30 +32,54 @@ _DEFAULT_TIMEOUT = Group._field_defaults["timeout"]
 _SLOW = re.compile(r"(\w+_)?slow(_?tests?|_\w+)?|long_running", re.ASCII)
 _NOT_SLOW = ("not_", "no_", "non_", "skip_")
 _THREAD_MARKERS = {"thread_unsafe", "parallel_threads", "parallel_threads_limit"}
+_HOOK_ADVICE = (
+    (
+        ("pytest_collection_modifyitems", "pytest_collection_finish"),
+        'collect = "lazy"',
+        "each worker imports every module. If the hook judges each test alone, this is quicker",
+    ),
+    (
+        [
+            f"pytest_{name}"
+            for name in ("sessionstart", "sessionfinish", "terminal_summary", "unconfigure")
+        ],
+        'session-hooks = "xdist"',
+        "each group runs in one process. If the suite is right under `pytest -n`, this is quicker",
+    ),
+)
 _ORDER_PLUGINS = {"pytest-order", "pytest-ordering", "pytest-dependency"}
 
 
 class Proposal(NamedTuple):
-    """The matrix's text, and what to tell the user about it."""
+    """The text of each matrix by its kind, "tests" or "checks", and what to tell the user."""
 
-    matrix: str
+    matrices: dict[str, str]
     notes: list[str]
     warning: str
 
 
 def propose(root: Path) -> Proposal:
-    metadata, settings = read_metadata(root), read_pytest_settings(root)
+    reader = Reader(root, _package_notes(root))
+    metadata, settings = read_metadata(reader), read_pytest_settings(reader)
     suite = read_suite(root, settings)
     is_project = settings.section.file or any((root / name).is_file() for name in _PROJECT_FILES)
-    others = _package_notes(root)
     if not is_project and not suite.modules:
         raise UsageError(
             f"{root} has no pyproject.toml, setup.py or test module; run init in a project's root",
-            *others,
+            *reader.notes,
         )
     pythons, installs = choose_pythons(metadata), choose_installs(metadata, settings)
-    text = matrix_text(root, pythons, installs, settings, suite)
-    return Proposal(text, [*others, *installs.notes, *_suite_notes(suite)], installs.layout.warning)
+    text = joined(
+        comment("A first matrix. After an edit, `orchestrator check` validates it."),
+        [*_package(root, installs), *_install_lines(installs.sources)],
+        _test_paths(root, installs.layout.package, settings, suite),
+        [*pytest_lines(installs.names, settings, suite), *_threads(pythons, installs, suite)],
+        _gpus(installs),
+        _axes(pythons, installs),
+        *_groups(suite, settings, _spreads_tests(installs)),
+        *_per_major(installs),
+    )
+    return Proposal({"tests": text}, [*reader.notes, *_suite_notes(suite)], installs.layout.warning)
 
 
 def _first(names: list[str], count: int) -> str:
@@ -78,45 +104,39 @@ def _suite_notes(suite: Suite) -> list[str]:
     return []
 
 
-def matrix_text(
-    root: Path, pythons: Pythons, installs: Installs, settings: PytestSettings, suite: Suite
-) -> str:
-    blocks = [
-        _comment("A first matrix. After an edit, `orchestrator check` validates it."),
-        [*_package(root, installs), *_install_lines(installs.sources)],
-        [*_pytest_lines(installs, settings), *_threads(pythons, installs, suite)],
-        list(_gpus(installs)),
-        list(_axes(pythons, installs)),
-        *_groups(suite, settings, _spreads_tests(installs)),
-        *_per_major(installs),
-    ]
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+def joined(*blocks: Iterable[str]) -> str:
+    """Join blocks of lines into a file's text, with an empty line between them."""
+    return "\n\n".join(filter(None, map("\n".join, blocks))) + "\n"
 
 
-def _quoted(text: str) -> str:
-    """A TOML string in which nothing is taken for a placeholder."""
-    text = re.sub(r"\{(?:(env:\w+|[A-Za-z_][\w-]*)\})?", _escaped_brace, text)
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def toml(value: object) -> str:
+    """Write a value or an inline table as TOML. Placeholders in it stay placeholders."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml, value))}]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _escaped_brace(found: re.Match[str]) -> str:
-    return "{" + found[0] + "}" if found[1] else "{{"
-
-
-def _list(key: str, values: list[str]) -> list[str]:
-    items = [_quoted(value) for value in dict.fromkeys(values)]
-    if len(line := f"{key} = [{', '.join(items)}]") <= _WIDTH:
+def setting(key: str, value: object) -> list[str]:
+    """Write the lines of `key = value`. A long list gets a line for each item."""
+    if len(line := f"{key} = {toml(value)}") <= _WIDTH or not isinstance(value, list | tuple):
         return [line]
-    return [f"{key} = [", *(f"  {item}," for item in items), "]"]
+    return [f"{key} = [", *(f"  {toml(item)}," for item in value), "]"]
 
 
-def _comment(text: str) -> list[str]:
+def _list(key: str, texts: list[str]) -> list[str]:
+    """Write a list of distinct texts, in which nothing is taken for a placeholder."""
+    return setting(key, [escaped(text) for text in dict.fromkeys(texts)])
+
+
+def comment(text: str) -> list[str]:
     plain = "".join(character if character.isprintable() else "?" for character in text)
     return textwrap.wrap(plain, _WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
 def _package(root: Path, installs: Installs) -> Iterator[str]:
-    yield from _comment(installs.layout.reason)
+    yield from comment(installs.layout.reason)
     yield f'package = "{installs.layout.package}"'
     if installs.layout.package == "none":
         is_below = (root / "src").is_dir() and not (root / "src/__init__.py").exists()
@@ -129,21 +149,50 @@ def _install_lines(sources: list[Source]) -> Iterator[str]:
         if values := [source.value for source in sources if source.key == key]:
             yield from _list(key, values)
     if copied := [source for source in sources if source.key == "deps" and source.requirements]:
-        yield from _comment(f"From {' and '.join(source.origin for source in copied)}.")
+        yield from comment(f"From {' and '.join(source.origin for source in copied)}.")
         yield from _list("deps", [text for source in copied for text in source.requirements])
 
 
-def _pytest_lines(installs: Installs, settings: PytestSettings) -> Iterator[str]:
+def _test_paths(root: Path, package: str, settings: PytestSettings, suite: Suite) -> Iterator[str]:
+    """Yield the lines that lead pytest to the tests, and those to the wheel and not the tree."""
+    flat = {path.parent.name for path in root.glob("*/__init__.py")} - {"tests", "test", "testing"}
+    paths = [PurePosixPath(name) for name in suite.modules]
+    inside = [path for path in paths if path.parts[0] in flat]
+    if package == "wheel" and len(inside) > len(paths) / 2:
+        names = sorted({path.parts[0] for path in inside})
+        arguments = ["--pyargs", "--import-mode=append"]
+        yield from comment("The tree has no compiled modules, so the wheel's own tests are run.")
+        if outside := [str(path) for path in paths if path not in inside]:
+            yield from comment(f"That leaves out {_first(outside, 3)}.")
+        if any((root / name / "conftest.py").exists() for name in names):
+            yield from comment("--confcutdir keeps pytest from loading the tree's conftest.py too.")
+            arguments.append(f"--confcutdir={max(inside, key=lambda path: len(path.parts)).parent}")
+        yield from [*_list("tests", names), *_list("pytest-args", arguments)]
+        return
+    if package == "wheel" and flat:
+        yield from comment("The tree has no compiled modules, so the wheel must be found first.")
+        yield 'pytest-args = ["--import-mode=append"]'
     if settings.folder:
-        yield from _comment(f"With this path pytest finds {settings.section.file}.")
+        yield from comment(f"With this path pytest finds {settings.section.file}.")
         yield from _list("tests", [settings.folder])
+
+
+def pytest_lines(installed: set[str], settings: PytestSettings, suite: Suite) -> Iterator[str]:
+    """Yield the settings that pytest's own settings, plugins and hooks call for."""
     if _DEFAULT_TIMEOUT < settings.timeout < math.inf:
-        yield from _comment(f"Seconds a test, as in {settings.section.file}.")
+        yield from comment(f"Seconds a test, as in {settings.section.file}.")
         yield f"timeout = {math.ceil(settings.timeout)}"
-    if ordering := sorted(installs.names & _ORDER_PLUGINS):
-        yield from _comment(f"{ordering[0]} needs to see every test in one process.")
+    if ordering := sorted(installed & _ORDER_PLUGINS):
+        yield from comment(f"{ordering[0]} needs to see every test in one process.")
         yield 'collect = "all"'
         yield "workers = 1"
+        return
+    # These stay comments: if either line is wrong for a hook, a failure could go unseen.
+    for hooks, line, advice in _HOOK_ADVICE:
+        found = [hook for hook in hooks if hook in suite.hooks]
+        if found and not ("xdist" in line and "pytest-xdist" in installed):
+            yield from comment(f"{suite.hooks[found[0]]} has {found[0]}, so {advice}:")
+            yield f"# {line}"
 
 
 def _threads(pythons: Pythons, installs: Installs, suite: Suite) -> Iterator[str]:
@@ -151,19 +200,19 @@ def _threads(pythons: Pythons, installs: Installs, suite: Suite) -> Iterator[str
     is_ready = "pytest-run-parallel" in installs.names or suite.markers & _THREAD_MARKERS
     if pythons.has_free_threaded and not is_ready:
         copies = f"{FREE_THREADED_COPIES} copies of each test at once"
-        yield from _comment(f"Remove this line, and free-threaded cells run {copies}.")
+        yield from comment(f"Remove this line, and free-threaded cells run {copies}.")
         yield "threads = 1"
-    yield from _comment("Where copies of a test run at once, each gets fixtures of its own.")
+    yield from comment("Where copies of a test run at once, each gets fixtures of its own.")
     yield 'fixtures = "per-thread"'
 
 
 def _gpus(installs: Installs) -> Iterator[str]:
     if installs.cuda.majors:
-        yield from _comment("Devices for each worker. A group that needs none can say gpus = 0.")
+        yield from comment("Devices for each worker. A group that needs none can say gpus = 0.")
         yield "gpus = 1"
         yield '# missing-gpu = "skip"  # with no GPU, run those groups and call the cell partial'
     if _spreads_tests(installs):
-        yield from _comment("GPU tests mostly wait, so a long module is spread over the workers.")
+        yield from comment("GPU tests mostly wait, so a long module is spread over the workers.")
         yield 'split = "test"'
         yield 'workers = "auto"'
 
@@ -179,10 +228,10 @@ def _axes(pythons: Pythons, installs: Installs) -> Iterator[str]:
         advice.append(f"They also name {', '.join(pythons.newer)}.")
     if not pythons.has_free_threaded:
         advice.append(f'Add "3.{newest_minor()}t" to try free threading.')
-    yield from _comment(" ".join(advice))
+    yield from comment(" ".join(advice))
     yield from _list("python", pythons.values)
     if installs.cuda.majors:
-        yield from _comment("The majors that the project's CUDA dependencies allow.")
+        yield from comment("The majors that the project's CUDA dependencies allow.")
         yield from _list("cuda", installs.cuda.majors)
 
 
@@ -192,7 +241,7 @@ def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator
         # These cannot be written in a matrix's path, but a glob matches them.
         paths = [re.sub(r"[\x00-\x1f\\\ud800-\udfff]|:(?=:)", "?", path) for path in paths]
         yield [
-            *_comment("These start processes, so in each cell they run one at a time."),
+            *comment("These start processes, so in each cell they run one at a time."),
             "[groups.ipc]",
             *_list("paths", paths),
             "threads = 1",
@@ -201,14 +250,14 @@ def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator
     slow = (name for name in suite.markers if _SLOW.fullmatch(name))
     if markers := sorted(name for name in slow if not name.startswith(_NOT_SLOW)):
         yield [
-            *_comment("Slow tests get a group of their own, and more time."),
+            *comment("Slow tests get a group of their own, and more time."),
             "[groups.slow]",
-            f"markers = {_quoted(' or '.join(markers))}",
+            f"markers = {toml(' or '.join(markers))}",
             "threads = 1",
             *(["timeout = 900"] if settings.timeout < 900 else []),
         ]
     yield [
-        *_comment("All the rest, side by side. If they share files or ports: workers = 1."),
+        *comment("All the rest, side by side. If they share files or ports: workers = 1."),
         "[groups.parallel]",
     ]
 

@@ -1,83 +1,116 @@
-"""Read other tools' files, and the requirements in them."""
+"""Read other tools' files, and the requirements in them.
+
+What cannot be read counts as absent and leaves a note, so that `init` still writes a matrix.
+"""
 
 from __future__ import annotations
 
 import ast
 import configparser
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from orchestrator.environments.spec.requirement_files import check_depth, included_file, lines_of
+from orchestrator.environments.spec.requirement_files import included_file, lines_of
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_text, read_toml
 from orchestrator.matrix.kinds import Table
 
+_Value = TypeVar("_Value")
+
 
 class Section(NamedTuple):
-    """A table of a TOML or INI file. What is missing reads as empty."""
+    """A table of a TOML or INI file. A value that is missing or of the wrong type is empty."""
 
     file: str
     values: Table
+    notes: list[str]
     keys: tuple[str, ...] = ()
 
-    def error(self, key: str, problem: str) -> UsageError:
-        return UsageError(f"{self.file}: {'.'.join((*self.keys, key))}: {problem}")
+    def pass_over(self, key: str, problem: str) -> None:
+        self.notes.append(f"passed over {self.file}: {'.'.join((*self.keys, key))}: {problem}")
+
+    def _typed(self, key: str, kind: type[_Value], expected: str) -> _Value:
+        if isinstance(value := self.values.get(key, kind()), kind):
+            return value
+        self.pass_over(key, f"expected {expected}")
+        return kind()
 
     def at(self, *keys: str) -> Section:
         if not keys:
             return self
-        value = self.values.get(keys[0], {})
-        if not isinstance(value, dict):
-            raise self.error(keys[0], "expected a table")
-        return Section(self.file, value, (*self.keys, keys[0])).at(*keys[1:])
+        table = self._typed(keys[0], dict, "a table")
+        return self._replace(values=table, keys=(*self.keys, keys[0])).at(*keys[1:])
 
     def text(self, key: str) -> str:
-        value = self.values.get(key, "")
-        if not isinstance(value, str):
-            raise self.error(key, "expected text in quotes")
-        return value
+        return self._typed(key, str, "text in quotes")
 
     def items(self, key: str) -> list[object]:
-        """A list, or the lines of a text."""
-        value = self.values.get(key, [])
-        if isinstance(value, str):
-            return list(lines_of(value))
-        if not isinstance(value, list | tuple):
-            raise self.error(key, "expected a list")
-        return list(value)
+        """Return a list's items, or a text's lines."""
+        value = self.values.get(key)
+        return [*lines_of(value)] if isinstance(value, str) else self._typed(key, list, "a list")
 
     def texts(self, key: str) -> list[str]:
         items = self.items(key)
-        if not all(isinstance(item, str) for item in items):
-            raise self.error(key, "expected a list of texts in quotes")
-        return list(map(str, items))
+        texts = [item for item in items if isinstance(item, str)]
+        if texts != items:
+            self.pass_over(key, "expected a list of texts in quotes")
+        return texts
 
 
-def toml_file(root: Path, name: str) -> Section:
-    return Section(name, read_toml(root / name, name) if (root / name).is_file() else {})
+class Reader(NamedTuple):
+    """Reads the files of one project, and gathers the notes for its user."""
 
+    root: Path
+    notes: list[str]
 
-def ini_file(root: Path, name: str) -> Section:
-    parser = configparser.ConfigParser(interpolation=None, strict=False)
-    if (root / name).is_file():
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
         try:
-            parser.read_string(read_text(root / name, name), name)
+            yield
+        except UsageError as error:
+            self.notes.append(f"passed over {error}")
         except configparser.Error as error:
-            raise UsageError(f"{name}: not valid INI: {' '.join(str(error).split())}") from None
-    return Section(name, {title: dict(parser[title]) for title in parser.sections()})
+            self.notes.append(f"passed over what is not valid INI: {' '.join(str(error).split())}")
+
+    def table(self, name: str) -> Section:
+        """Read a TOML or INI file."""
+        path, values = self.root / name, {}
+        with self._noting_errors():
+            if path.is_file() and path.suffix == ".toml":
+                values = read_toml(path, name)
+            elif path.is_file():
+                parser = configparser.ConfigParser(interpolation=None, strict=False)
+                parser.read_string(read_text(path, name), name)
+                values = {title: dict(parser[title]) for title in parser.sections()}
+        return Section(name, values, self.notes)
+
+    def requirements(self, name: str) -> list[str]:
+        """List the requirements of a file and of those that it includes, without pip's options."""
+        found, names = [], [Path(os.path.normpath(name)).as_posix()]
+        for file in names:  # grows as files include others
+            with self._noting_errors():
+                for line in lines_of(read_text(self.root / file, file)):
+                    kind, written = included_file(line) or ("", "")
+                    nested = Path(os.path.normpath(Path(file).parent / written)).as_posix()
+                    if kind == "r" and nested not in names:
+                        names.append(nested)
+                    elif not line.startswith("-") or line.startswith("-e "):
+                        found.append(re.sub(r"\s+--hash[=\s].*", "", line))
+        return found
 
 
 def python_file(path: Path) -> ast.Module | None:
-    """None where this Python cannot parse it, though a cell's newer one may."""
+    """Parse a module. None if this Python cannot, though a cell's newer one may."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as invalid escapes, which are not ours to report
@@ -87,35 +120,12 @@ def python_file(path: Path) -> ast.Module | None:
 
 
 def dotted_name(node: ast.AST) -> str:
-    """`a.b.c` for such an expression; of anything else, the attributes that end it."""
+    """Spell an expression such as `a.b.c`. Of `f().b.c`, that is `b.c`."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
     return ".".join(reversed([*parts, node.id] if isinstance(node, ast.Name) else parts))
-
-
-def requirement_lines(
-    root: Path, name: str, seen: set[str] | None = None, depth: int = 0
-) -> list[str]:
-    """The requirements of a file and of those that it includes, without pip's options."""
-    seen = set() if seen is None else seen
-    name = Path(os.path.normpath(name)).as_posix()
-    if name in seen:
-        return []
-    check_depth(name, depth)
-    seen.add(name)
-    found = []
-    for line in lines_of(read_text(root / name, name)):
-        if include := included_file(line):
-            kind, written = include
-            nested = os.path.join(os.path.dirname(name), written)
-            if not os.path.isfile(root / nested):
-                raise UsageError(f"{name}: it includes {written}, which does not exist")
-            found += requirement_lines(root, nested, seen, depth + 1) if kind == "r" else []
-        elif not line.startswith("-") or line.startswith("-e "):
-            found.append(re.sub(r"\s+--hash[=\s].*", "", line))
-    return found
 
 
 def parsed(text: str) -> Requirement | None:
@@ -126,7 +136,7 @@ def parsed(text: str) -> Requirement | None:
 
 
 def name_of(text: str) -> str:
-    """Empty for a path or a bare URL."""
+    """Return a requirement's normalized name, or "" for a path or a bare URL."""
     return canonicalize_name(found.name) if (found := parsed(text)) else ""
 
 
@@ -140,7 +150,7 @@ def can_meet(text: str, wanted: SpecifierSet) -> bool:
         return True
     both = found.specifier & wanted
     # Ranges that overlap do so at one of their ends, or just above it.
-    ends = [one.version.removesuffix(".*") for one in both if one.operator != "==="]
+    ends = [clause.version.removesuffix(".*") for clause in both if clause.operator != "==="]
     above = [Version(end).base_version + ".0.0.1" for end in ends]
     return any(both.contains(version, prereleases=True) for version in ends + above)
 
@@ -171,21 +181,26 @@ def poetry_requirements(table: Section, *, optional: bool = False) -> list[str]:
         for variant in value if isinstance(value, list) else [value]:
             details = variant if isinstance(variant, dict) else {"version": variant}
             if name != "python" and bool(details.get("optional")) == optional:
-                entry = Section(table.file, details, (*table.keys, name))
+                entry = table._replace(values=details, keys=(*table.keys, name))
                 found.append(_poetry_requirement(name, entry))
     return found
+
+
+def url_of(source: Section) -> str:
+    """Return the URL of a source with `git` or `url`, as both Poetry and uv write them."""
+    url = source.text("url")
+    if git := source.text("git"):
+        revision = source.text("rev") or source.text("tag") or source.text("branch")
+        url = f"git+{git.removeprefix('git+')}" + (f"@{revision}" if revision else "")
+    folder = source.text("subdirectory")
+    return f"{url}#subdirectory={folder}" if url and folder else url
 
 
 def _poetry_requirement(name: str, entry: Section) -> str:
     extras = f"[{','.join(entry.texts('extras'))}]" if entry.texts("extras") else ""
     if path := entry.text("path"):
         return f"./{path.removeprefix('./')}{extras}"
-    which = poetry_specifier(entry.text("version"))
-    if git := entry.text("git"):
-        revision = entry.text("rev") or entry.text("tag") or entry.text("branch")
-        which = f" @ git+{git}@{revision}" if revision else f" @ git+{git}"
-    elif url := entry.text("url"):
-        which = f" @ {url}"
+    which = f" @ {url}" if (url := url_of(entry)) else poetry_specifier(entry.text("version"))
     markers = [f"({entry.text('markers')})"] if entry.text("markers") else []
     markers += [f"sys_platform == '{entry.text('platform')}'"] if entry.text("platform") else []
     for operator, version in re.findall(

@@ -1,25 +1,26 @@
-"""Every place where a project may list what its tests need."""
+"""Find the lists of requirements that a project has, and choose those for its tests."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from packaging.dependency_groups import CyclicDependencyGroup, resolve_dependency_groups
+from packaging.dependency_groups import resolve_dependency_groups
 from packaging.requirements import InvalidRequirement
 from packaging.utils import canonicalize_name
 
+from orchestrator import files
 from orchestrator.environments.spec.requirement_files import included_file
-from orchestrator.init import reading
 from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import Section, names_of, poetry_requirements
+from orchestrator.init.reading import Reader, Section, names_of, poetry_requirements
+from orchestrator.matrix.kinds import Table
 
 _FOR_TESTS = re.compile(r"(unit-?|py)?test(s|ing)?")
 _FOR_SOME_TESTS = re.compile(r"test(?:s|ing)?-(?!cu(?:da)?-?\d)(.+)|(?!cu(?:da)?-?\d)(.+)-tests?")
 _USUAL_KINDS = ("unit", "core", "base", "basic", "common", "required", "min", "minimal")
 _FOR_DEVELOPERS = re.compile(r"dev(el(op(ment)?)?)?|ci")
+_TOX_NAMED_LISTS = {"dependency_groups": "dependency-groups", "extras": "extras"}
 _FILES = ("*requirements*.txt", "requirements/*.txt", "test*/requirements*.txt")
 
 
@@ -34,7 +35,7 @@ class Source(NamedTuple):
 
 
 def all_sources(metadata: Metadata) -> list[Source]:
-    """Those that a matrix can refer to come first: they stay in step with the project."""
+    """List all sources. Those that a matrix can refer to, and need not copy, come first."""
     groups = metadata.pyproject.at("dependency-groups")
     found = [
         Source(name, f"the group {name}", _group(groups, name), "dependency-groups", name)
@@ -54,17 +55,20 @@ def all_sources(metadata: Metadata) -> list[Source]:
 
 
 def with_requirements(source: Source, metadata: Metadata) -> Source:
-    """A requirement file is read only once it matters: a broken one for the docs stops nothing."""
+    """Fill in a requirement file's lines. One that cannot be read whole is copied, not named."""
     if source.key != "requirements":
         return source
-    return source._replace(requirements=reading.requirement_lines(metadata.root, source.value))
+    reader = Reader(metadata.root, [])
+    source = source._replace(requirements=reader.requirements(source.value))
+    metadata.reader.notes.extend(reader.notes)
+    return source._replace(key="deps") if reader.notes else source
 
 
 def sources_for_tests(sources: list[Source], metadata: Metadata) -> list[Source]:
     named = [source for source in sources if _FOR_TESTS.fullmatch(source.purpose)]
     # A group and an extra of one name add to each other. Other lists tend to be copies.
     chosen = [source for source in named if source.key in ("dependency-groups", "extras")]
-    if chosen := chosen or named[:1] or list(_tox(sources, metadata)) or _usual_kind(sources):
+    if chosen := chosen or named[:1] or _tox(sources, metadata) or _usual_kind(sources):
         return [with_requirements(source, metadata) for source in chosen]
     wider = for_some_tests(sources)
     wider += [source for source in sources if _FOR_DEVELOPERS.fullmatch(source.purpose)]
@@ -75,7 +79,7 @@ def sources_for_tests(sources: list[Source], metadata: Metadata) -> list[Source]
 
 
 def for_some_tests(sources: list[Source]) -> list[Source]:
-    """Lists such as `test-unit` and `integration-tests`. Those of a CUDA major are chosen apart."""
+    """Pick lists such as `test-unit` and `integration-tests`, but not those of a CUDA major."""
     return [source for source in sources if _FOR_SOME_TESTS.fullmatch(source.purpose)]
 
 
@@ -90,14 +94,11 @@ def _usual_kind(sources: list[Source]) -> list[Source]:
 def _group(groups: Section, name: str) -> list[str]:
     try:
         return list(resolve_dependency_groups(groups.values, name))
-    except RecursionError:
-        raise groups.error(name, "its groups include each other too deeply; flatten them") from None
     except Exception as group:  # an ExceptionGroup, which Python 3.10 has no name for
         error = getattr(group, "exceptions", [group])[0]
-        if isinstance(error, InvalidRequirement):  # such as `-e ./sub`, which PDM and uv take
-            return [item for item in groups.items(name) if isinstance(item, str)]
-        fix = "break the cycle" if isinstance(error, CyclicDependencyGroup) else "correct it"
-        raise groups.error(name, f"{error}; {fix}") from None
+        if not isinstance(error, InvalidRequirement):  # such as `-e ./sub`, which PDM and uv take
+            groups.pass_over(name, str(error))
+        return [item for item in groups.items(name) if isinstance(item, str)]
 
 
 def _tool_tables(metadata: Metadata) -> Iterator[Source]:
@@ -122,33 +123,48 @@ def _tool_tables(metadata: Metadata) -> Iterator[Source]:
             yield Source("test", f"tests_require in {section.file}", requirements)
 
 
-def _tox(sources: list[Source], metadata: Metadata) -> Iterator[Source]:
-    """What tox installs in every environment. Lines for some factors only are left out."""
-    root = metadata.root
-    env = reading.ini_file(root, "tox.ini").at("testenv")
-    for other in (
+def _tox(sources: list[Source], metadata: Metadata) -> list[Source]:
+    """List what tox installs in every environment, without the lines for some factors."""
+    tables = (
+        metadata.reader.table("tox.ini").at("testenv"),
         metadata.setup_cfg.at("testenv"),
-        reading.toml_file(root, "tox.toml").at("env_run_base"),
+        metadata.reader.table("tox.toml").at("env_run_base"),
         metadata.pyproject.at("tool", "tox", "env_run_base"),
-    ):
-        env = env if env.values else other
+    )
+    env = next((table for table in tables if table.values), tables[0])
 
     def lines(key: str) -> list[str]:
         texts = (item for item in env.items(key) if isinstance(item, str))
         plain = (re.sub(r"\{(toxinidir|tox_root)\}", ".", text) for text in texts)
         return [text for text in plain if not re.match(r"[\w{},.!\s-]+:(?!//)", text)]
 
-    for key in ("dependency-groups", "extras"):
-        names = re.split(r"[,\s]+", " ".join(lines(key.replace("-", "_"))))
-        wanted = set(map(canonicalize_name, names))
-        yield from (one for one in sources if one.key == key and one.purpose in wanted)
-    plain = []
-    for line in lines("deps"):
+    names = {key: re.split(r"[,\s]+", " ".join(lines(key))) for key in _TOX_NAMED_LISTS}
+    return sources_of_tox(env.file, sources, lines("deps"), names, metadata)
+
+
+def sources_of_tox(
+    origin: str, sources: list[Source], deps: list[str], names: Table, metadata: Metadata
+) -> list[Source]:
+    """Turn a tox environment's `deps`, and its `names` of extras and groups, into sources."""
+    found, plain = [], []
+    project = metadata.pyproject.at("project")
+    may_have_unseen_extras = not project.values or "optional-dependencies" in project.texts(
+        "dynamic"
+    )
+    for tox_key, key in _TOX_NAMED_LISTS.items():
+        known = {source.purpose: source for source in sources if source.key == key}
+        for name in filter(None, map(canonicalize_name, names.get(tox_key, []))):
+            if name in known:
+                found.append(known[name])
+            elif key == "extras" and may_have_unseen_extras:
+                found.append(Source(name, f"the extra {name}", [], key, name))
+            else:
+                metadata.reader.notes.append(f"left out {name} of {origin}: it is not in {key}")
+    for line in deps:
         kind, written = included_file(line) or ("", "")
-        if kind == "r" and os.path.isfile(root / written):
-            name = os.path.normpath(written).replace(os.sep, "/")
-            yield Source("test", name, [], "requirements", name)
+        if kind == "r":
+            file = files.relative(metadata.root / written, metadata.root)
+            found.append(Source("test", file, [], "requirements", file))
         else:
             plain.append(line)
-    if plain:
-        yield Source("test", env.file, plain)
+    return [*found, Source("test", origin, plain)] if plain else found

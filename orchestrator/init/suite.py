@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from orchestrator import files
 from orchestrator.init import reading
-from orchestrator.init.reading import Section
+from orchestrator.init.reading import Reader, Section
 
 # Each plugin's options, its settings, and its names for -p.
 _PLUGINS = {
@@ -61,7 +61,8 @@ class PytestSettings(NamedTuple):
         try:
             return shlex.split(value)
         except ValueError as error:
-            raise self.section.error(key, f"{str(error).lower()}; check its quotes") from None
+            self.section.pass_over(key, f"{str(error).lower()}; check its quotes")
+            return []
 
     @property
     def module_patterns(self) -> list[str]:
@@ -77,7 +78,7 @@ class PytestSettings(NamedTuple):
         return {line.partition(":")[0].partition("(")[0].strip() for line in lines}
 
     def values_of(self, option: str) -> list[str]:
-        """What addopts gives an option, with a space or with =."""
+        """List the values that addopts gives an option, after a space or an equals sign."""
         words = self.words("addopts")
         spaced = [after for word, after in pairwise(words) if word == option]
         return spaced + [word.partition("=")[2] for word in words if word.startswith(option + "=")]
@@ -100,25 +101,24 @@ class PytestSettings(NamedTuple):
         return [*self.words("required_plugins"), *implied]
 
 
-def read_pytest_settings(root: Path) -> PytestSettings:
-    """From the root, or else from the tests' folder, as `pytest tests` would find them."""
+def read_pytest_settings(reader: Reader) -> PytestSettings:
+    """Read the settings in the root, or else in the tests' folder, as `pytest tests` would."""
     for folder in ("", "tests", "test"):
-        if section := _settings_in(root, f"{folder}/" if folder else ""):
+        if section := _settings_in(reader, f"{folder}/" if folder else ""):
             return PytestSettings(section, folder)
-    return PytestSettings(Section("", {}))
+    return PytestSettings(Section("", {}, reader.notes))
 
 
-def _settings_in(root: Path, prefix: str) -> Section | None:
-    """The first file in pytest's own order. Its dedicated files count even when empty."""
+def _settings_in(reader: Reader, prefix: str) -> Section | None:
+    """Read the first file in pytest's own order. Its dedicated files count even when empty."""
     for name in ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"):
-        if (root / prefix / name).is_file():
-            read = reading.toml_file if name.endswith(".toml") else reading.ini_file
-            return read(root, prefix + name).at("pytest")
-    table = reading.toml_file(root, f"{prefix}pyproject.toml").at("tool", "pytest")
+        if (reader.root / prefix / name).is_file():
+            return reader.table(prefix + name).at("pytest")
+    table = reader.table(f"{prefix}pyproject.toml").at("tool", "pytest")
     if table.values:
         return table.at("ini_options") if "ini_options" in table.values else table
     for name, title in (("tox.ini", "pytest"), ("setup.cfg", "tool:pytest")):
-        if title in (file := reading.ini_file(root, prefix + name)).values:
+        if title in (file := reader.table(prefix + name)).values:
             return file.at(title)
     return None
 
@@ -130,23 +130,33 @@ class Suite(NamedTuple):
     with_processes: list[str]
     markers: set[str]  # registered or used
     unparsed: list[str]
+    hooks: dict[str, str]  # the name of each hook in a conftest.py, and that file
 
 
 def read_suite(root: Path, settings: PytestSettings) -> Suite:
-    suite = Suite(sorted(set(_test_modules(root, settings))), [], settings.markers, [])
+    modules = sorted(set(_test_modules(root, settings)))
+    suite = Suite(modules, [], settings.markers, [], dict(_conftest_hooks(root, modules)))
     for name in suite.modules:
         if not (module := reading.python_file(root / name)):
             suite.unparsed.append(name)
             continue
         nodes = list(ast.walk(module))
-        imported = [one for node in nodes for one in _imports(node)]
+        imported = [dotted for node in nodes for dotted in _imports(node)]
         used = {reading.dotted_name(node) for node in nodes if isinstance(node, ast.Attribute)}
         suite.markers.update(mark for text in used for mark in _MARK.findall(text))
         # A name such as `multiprocessing.x` counts by its import, for it may be a local variable.
         calls = [text for text in used if text.startswith("os.") or text.endswith("Executor")]
-        if any(_PROCESSES.match(one) and not _NO_PROCESSES.match(one) for one in imported + calls):
+        if any(_PROCESSES.match(use) and not _NO_PROCESSES.match(use) for use in imported + calls):
             suite.with_processes.append(name)
     return suite
+
+
+def _conftest_hooks(root: Path, modules: list[str]) -> Iterator[tuple[str, str]]:
+    for folder in sorted({folder for name in modules for folder in _folders(name)}):
+        name = PurePosixPath(folder, "conftest.py").as_posix()
+        if module := reading.python_file(root / name):
+            functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+            yield from ((node.name, name) for node in functions if node.name.startswith("pytest_"))
 
 
 def _imports(node: ast.AST) -> list[str]:
@@ -161,8 +171,8 @@ def _test_modules(root: Path, settings: PytestSettings) -> Iterator[str]:
     patterns, not_entered = settings.module_patterns, settings.folders_not_entered
     ignored = {root / path for path in settings.values_of("--ignore")}
     testpaths = [] if settings.folder else settings.words("testpaths")
-    starts = [path for one in testpaths for path in glob.glob(one, root_dir=root, recursive=True)]
-    for start in [Path(os.path.normpath(root / one)) for one in starts or [settings.folder]]:
+    starts = [path for text in testpaths for path in glob.glob(text, root_dir=root, recursive=True)]
+    for start in [Path(os.path.normpath(root / text)) for text in starts or [settings.folder]]:
         found = [start] if start.suffix == ".py" else []
         for folder, folders, names in os.walk(start):
             folders[:] = [
@@ -178,8 +188,8 @@ def _test_modules(root: Path, settings: PytestSettings) -> Iterator[str]:
 
 def _matches(path: Path, patterns: list[str]) -> bool:
     return any(
-        fnmatch(path.as_posix(), f"*/{one}") if "/" in one else fnmatch(path.name, one)
-        for one in patterns
+        fnmatch(path.as_posix(), f"*/{pattern}") if "/" in pattern else fnmatch(path.name, pattern)
+        for pattern in patterns
     )
 
 
@@ -188,7 +198,7 @@ def _is_environment(folder: Path) -> bool:
 
 
 def shortest_paths(chosen: list[str], modules: list[str]) -> list[str]:
-    """A folder stands for its modules where all of them are chosen, and there are several."""
+    """Shorten a list of modules: a folder stands for several, if all of its own are chosen."""
     mixed = {folder for name in set(modules) - set(chosen) for folder in _folders(name)}
     paths = []
     for name in chosen:

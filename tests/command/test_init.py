@@ -1,6 +1,7 @@
 """`init` on projects of every shape."""
 
 import datetime
+import re
 
 import pytest
 from harness import NOXFILE, PASSING, PYTHON, posix_only
@@ -175,6 +176,22 @@ SOURCES = {
         {"requirements.txt": "a", "dev-requirements.txt": "pytest", "test_a.py": PASSING},
         {"package": "none", "requirements": ("requirements.txt", "dev-requirements.txt")},
     ),
+    "setup.py with a stray comma": (
+        {"setup.py": "N = ['a'],\nsetup(packages=[], tests_require=N)"},
+        {"deps": ("a",)},
+    ),
+    "optional gpu extra": (
+        {"pyproject.toml": f'{PROJECT}optional-dependencies.gpu = ["cupy-cuda12x"]'},
+        {},
+    ),
+    "extension in setup.py": (
+        {"setup.py": "setup(packages=['a'], **dict(ext_modules=f()))"},
+        {"package": "wheel"},
+    ),
+    "maturin": (
+        {"pyproject.toml": '[build-system]\nrequires = ["maturin>=1"]', "src/a.rs": ""},
+        {"package": "wheel"},
+    ),
     "meson": (
         {"pyproject.toml": '[build-system]\nbuild-backend = "mesonpy"'},
         {"package": "wheel"},
@@ -237,7 +254,7 @@ def test_each_cuda_major_gets_its_own_extra_and_group(init):
     [dependency-groups]
     test-cu13 = ["a"]"""
     installs = [cell.install for cell in init({"pyproject.toml": text})]
-    assert [(one.cuda, one.extras, one.dependency_groups) for one in installs] == [
+    assert [(own.cuda, own.extras, own.dependency_groups) for own in installs] == [
         ("12", ("test", "cu12"), ()),
         ("13", ("test", "cu13"), ("test-cu13",)),
     ]
@@ -352,12 +369,7 @@ def test_a_noxfile_that_registers_needs_no_lines(init):
         ({"pyproject.toml": "project = 1"}, "pyproject.toml: project: expected a table"),
         ({"pyproject.toml": "[project"}, "pyproject.toml: not valid TOML"),
         ({"pyproject.toml": f"{PROJECT}dependencies = [1]"}, "project.dependencies: expected"),
-        ({"pyproject.toml": f'{PROJECT}requires-python = "new"'}, "'new' is not a range"),
         ({"pyproject.toml": f'{PROJECT}requires-python = "<3.10"'}, "cells need 3.10 or newer"),
-        ({"pyproject.toml": '[dependency-groups]\na = [{include-group = "a"}]'}, "the cycle"),
-        ({"setup.cfg": "no section"}, "setup.cfg: not valid INI"),
-        ({"pytest.ini": "[pytest]\naddopts = -k 'a"}, "pytest.addopts: no closing quotation"),
-        ({"setup.py": "", "requirements-test.txt": "-r gone.txt"}, "gone.txt, which does not"),
     ],
 )
 def test_bad_input_gets_one_error_and_changes_nothing(init, project, files, message):
@@ -366,3 +378,83 @@ def test_bad_input_gets_one_error_and_changes_nothing(init, project, files, mess
     assert message in init.stderr
     on_disk = (path for path in project.root.rglob("*") if path.is_file())
     assert {p.relative_to(project.root).as_posix(): p.read_text() for p in on_disk} == files
+
+
+@pytest.mark.parametrize(
+    ("files", "note"),
+    [
+        ({"pyproject.toml": f'{PROJECT}requires-python = "new"'}, "'new' is not a range"),
+        ({"pyproject.toml": '[dependency-groups]\na = [{include-group = "a"}]'}, "Cyclic"),
+        ({"pyproject.toml": f"{PROJECT}[tool]\nhatch = 1"}, "tool.hatch: expected a table"),
+        ({"setup.py": "setup(packages=[], extras_require=['a'])"}, "extras_require: expected"),
+        ({"setup.py": "setup(packages=[], python_requires=3)"}, "python_requires: expected"),
+        ({"setup.cfg": "no section"}, "not valid INI"),
+        ({"tox.toml": "[env"}, "tox.toml: not valid TOML"),
+        ({"pytest.ini": "[pytest]\naddopts = -k 'a"}, "pytest.addopts: no closing quotation"),
+        ({"requirements-test.txt": "-r gone.txt"}, "gone.txt: cannot be read"),
+    ],
+)
+def test_metadata_that_cannot_be_read_is_a_note(init, files, note):
+    assert init({**files, "test_a.py": PASSING})
+    assert any(
+        line.startswith("note: passed over") and note in line for line in init.stderr.split("\n")
+    )
+
+
+def test_an_optional_gpu_extra_is_only_mentioned(init):
+    [cell] = init({"setup.py": "setup(packages=[], extras_require={'gpu': ['cupy-cuda12x']})"})
+    assert cell.group("parallel").gpus == 0
+    assert "may also need the extra gpu" in init.stderr
+
+
+def test_names_with_a_uv_source_are_never_left_to_the_index(init):
+    text = """[project]
+    name = "root"
+    dependencies = ["My_Lib[x]>=1", "unlisted", "old; os_name == 'nt'", "near", "far", "own", "b"]
+    [tool.uv]
+    package = false
+    workspace.members = ["packages/*"]
+    [tool.uv.sources]
+    my-lib = { workspace = true }
+    near = { path = "near" }
+    far = { git = "https://example.com/far", tag = "v1", subdirectory = "py" }
+    own = { index = "private" }"""
+    members = {
+        f"packages/{name}/pyproject.toml": f'[project]\nname = "{name}"'
+        for name in ("my.lib", "unlisted", "old")
+    }
+    [cell] = init({"pyproject.toml": text, "near/setup.py": "", **members})
+    assert cell.install.deps == (
+        "./packages/my.lib[x]",
+        "./packages/unlisted",
+        'old @ ./packages/old ; os_name == "nt"',
+        "./near",
+        "far @ git+https://example.com/far@v1#subdirectory=py",
+        "b",
+    )
+    assert "left out own of" in init.stderr
+
+
+def test_a_member_knows_the_workspace_above_it(project):
+    project.write("pyproject.toml", '[tool.uv.workspace]\nmembers = ["*"]')
+    project.write("lib/pyproject.toml", '[project]\nname = "six"')
+    project.write("app/pyproject.toml", f'{PROJECT}[tool.uv]\ndev-dependencies = ["six", "pytest"]')
+    project.cli("init", cwd=project.root / "app").expect(0)
+    assert load_project(project.root / "app").cells[0].install.deps == ("../lib",)
+
+
+@pytest.mark.parametrize(
+    ("hook", "plugin", "lines"),
+    [
+        ("pytest_collection_modifyitems", "pytest-xdist", ['# collect = "lazy"']),
+        ("pytest_sessionfinish", "a", ['# session-hooks = "xdist"']),
+        ("pytest_sessionfinish", "pytest-xdist", []),
+        ("pytest_configure", "a", []),
+    ],
+)
+def test_a_quicker_way_with_hooks_is_proposed_as_a_comment(init, project, hook, plugin, lines):
+    files = {"tests/conftest.py": f"def {hook}(): ...", "tests/unit/test_a.py": PASSING}
+    init({**files, "requirements-test.txt": plugin})
+    text = (project.root / "matrices/tests.toml").read_text()
+    assert re.findall(r"(?m)^.*(?:collect|session-hooks) = .*", text) == lines
+    assert (f"tests/conftest.py has {hook}" in text) == bool(lines)
