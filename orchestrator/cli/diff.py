@@ -29,9 +29,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(paths: list[Path]) -> list[Record]:
-    """The records first, since they give a JUnit file's tests their ids."""
+    """Read both sides, records first, since they give a JUnit file's tests their ids."""
     records = {path: read_one(path) for path in paths if path.suffix.lower() != ".xml"}
-    ids = {names: one for record in records.values() for names, one in ids_by_names(record).items()}
+    ids = {
+        names: test_id
+        for record in records.values()
+        for names, test_id in ids_by_names(record).items()
+    }
     return [records.get(path) or read_junit(path, ids) for path in paths]
 
 

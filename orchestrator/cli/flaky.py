@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     with open_records(args.records) as stored:
-        records = [one.record for one in stored]
+        records = [job.record for job in stored]
     found = flakes(records)
     if args.json:
         print(json.dumps(flaky_json(found), indent=2))

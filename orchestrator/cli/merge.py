@@ -33,12 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _bring_logs(stored: Stored, out: Path) -> None:
-    """Every run numbers its workers from 1, so they get the run's start time as a prefix."""
+    """Copy a job's logs to `out`. Each run numbers its workers from 1, so they get a prefix."""
     if stored.folder.resolve() == out.resolve():
         return
     for cell in stored.record["cells"]:
         prefix = f"{round(cell.get('started', 0) * 1e6):x}-"
-        attempts = [one for test in cell["tests"] for one in (test, *test.get("attempts", []))]
+        attempts = [
+            attempt for test in cell["tests"] for attempt in (test, *test.get("attempts", []))
+        ]
         for owner in (*attempts, *cell.get("problems", [])):
             if "worker" in owner:
                 owner["worker"] = prefix + owner["worker"]
@@ -56,22 +58,24 @@ def execute(args: argparse.Namespace) -> int:
     if args.out.exists() and not args.out.is_dir():
         raise UsageError(f"--out {args.out}: is a file; name a folder")
     selection = select(load_project(Path.cwd()), args.expect, args.where) if args.expect else []
-    expected = {one.cell.id: Expected(one.cell.axes, one.groups) for one in selection}
+    expected = {
+        selected.cell.id: Expected(selected.cell.axes, selected.groups) for selected in selection
+    }
     # When every job died before its upload there is nothing to read, and that must be red too.
     with open_records(args.records, skip=args.out, may_be_empty=bool(expected)) as stored:
-        is_input = any(one.folder.resolve() == args.out.resolve() for one in stored)
+        is_input = any(job.folder.resolve() == args.out.resolve() for job in stored)
         if (args.out / JOURNAL).exists() and (len(stored) > 1 or not is_input):
             raise UsageError(f"--out {args.out}: holds a run's own record; name another folder")
         # Mixed commits are refused before anything is written.
-        common_commit([one.record for one in stored])
-        for one in stored:
-            _bring_logs(one, args.out)
-    record = merge([one.record for one in stored], expected)
+        common_commit([job.record for job in stored])
+        for job in stored:
+            _bring_logs(job, args.out)
+    record = merge([job.record for job in stored], expected)
     there, here = record.get("source"), source_of(shared.root_here()) if expected else None
     if there and here and there["commit"] != here["commit"]:
         notice = f"the records are of commit {there['commit'][:12]}, not of this checkout's"
         record["notices"] = [*record.get("notices", []), notice]
     args.out.mkdir(parents=True, exist_ok=True)
     publish(record, args.out, shared.root_here(), {}, verbose=args.verbose > 0)
-    allowed = [one.cell.id for one in selection if one.cell.ci.allow_failure]
+    allowed = [selected.cell.id for selected in selection if selected.cell.ci.allow_failure]
     return exit_code(record, allowed if args.allow_failures else ())

@@ -66,7 +66,7 @@ def _cells(record: Record, name: str | None, test_id: str | None) -> list[Cell]:
         return failed or [cell for cell, _ in entries]
     if not name:
         cells = [
-            one for one in cells if one["verdict"] in ("failed", "error") and "settings" in one
+            cell for cell in cells if cell["verdict"] in ("failed", "error") and "settings" in cell
         ]
     if not cells:
         raise UsageError(f"no cell of the record ran and failed; name one of {', '.join(ids[:20])}")
@@ -128,7 +128,7 @@ def _other_builds(recorded: Cell, here: Cell) -> Iterator[str]:
 
 
 def _commands(job: Job) -> Iterator[str]:
-    """As they were written, so that no secret is shown."""
+    """The commands that the cell will run, as written, so that no secret is shown."""
     settings = job.cell.settings
     building = [f"{name}={value}" for name, value in settings.get("build-env", {}).items()]
     for name, values in settings.get("config-settings", {}).items():
@@ -145,7 +145,7 @@ def _commands(job: Job) -> Iterator[str]:
 
 
 def _refuse_without_tests(cells: list[Cell], root: Path, args: argparse.Namespace) -> None:
-    """People try it in the folder of a downloaded artifact."""
+    """Refuse to run where the tests are missing, as in a downloaded artifact's folder."""
     modules = {module_of(test["id"]) for cell in cells for test in cell["tests"]}
     is_installed = any(
         "--pyargs" in cell.get("settings", {}).get("pytest-args", []) for cell in cells

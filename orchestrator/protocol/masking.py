@@ -22,7 +22,7 @@ _NAMES = frozenset(
 
 
 def masked(text: str, secrets: Mapping[str, str]) -> str:
-    """`secrets` maps each value to what stands for it."""
+    """Replace each secret in a text. `secrets` maps a value to what stands for it."""
     for value in sorted(secrets, key=len, reverse=True):
         if len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, secrets[value])

@@ -39,7 +39,9 @@ def _fields(event: Mapping[str, object], *without: str) -> Any:
 
 
 def _result(source: Mapping[str, object], worker: str | None = None) -> Result:
-    result = cast(Result, {key: one for key, one in source.items() if key not in _NOT_OF_A_RESULT})
+    result = cast(
+        Result, {key: value for key, value in source.items() if key not in _NOT_OF_A_RESULT}
+    )
     if worker:
         result["worker"] = worker
     return result
@@ -109,14 +111,16 @@ class _CellBuilder:
         if event.get("nodeid", test_id) != test_id:
             entry["nodeid"] = event["nodeid"]
         if "at" in entry:
-            _decide(entry, sorted([*attempts_of(entry), attempt], key=lambda one: one["at"]))
+            _decide(entry, sorted([*attempts_of(entry), attempt], key=lambda result: result["at"]))
         else:
             cast(Result, entry).update(attempt)
 
     def add_late_failure(self, event: LateFailure, sender: str | None) -> None:
         entry, late = self._tests[event["id"]], _result(event, sender)
         attempts = attempts_of(entry)
-        attempt = next(one for one in reversed(attempts) if one.get("worker") == late["worker"])
+        attempt = next(
+            earlier for earlier in reversed(attempts) if earlier.get("worker") == late["worker"]
+        )
         late["details"] = "\n\n".join(filter(None, (attempt.get("details"), late.get("details"))))
         if attempt["outcome"] in FAILING and _rank(attempt) >= _rank(late):
             late["outcome"], late["message"] = attempt["outcome"], attempt["message"]
@@ -134,7 +138,7 @@ class _CellBuilder:
             warning["tests"].append(test_id)
 
     def add_summary(self, event: Summary) -> None:
-        """The lead's comes last, and replaces what each worker said of its share."""
+        """Keep a plugin's summary. The lead's comes last, and replaces those of the workers."""
         texts = self._summaries.setdefault(event["source"], {})
         if event["whole"]:
             texts.clear()
@@ -154,7 +158,9 @@ class _CellBuilder:
 
     def build(self) -> Cell:
         cell = self.fields.copy()
-        unknown = (one for module, one in self._uncollected.items() if module not in self._tests)
+        unknown = (
+            entry for module, entry in self._uncollected.items() if module not in self._tests
+        )
         # Modules finish in any order; within one, the order is pytest's.
         tests = [*self._tests.values(), *unknown]
         cell["tests"] = sorted(tests, key=lambda test: module_of(test["id"]))
@@ -199,7 +205,7 @@ class Builder:
     def apply(
         self, event: SupervisorEvent | WorkerEvent, cell_id: str | None, sender: str | None = None
     ) -> None:
-        """`sender` is the worker that wrote the event."""
+        """Fold one event into the record. `sender` is the worker that wrote it."""
         cells = self._cells
         if cell_id is not None and cell_id not in cells:
             cells[cell_id] = _CellBuilder(cell_id)

@@ -66,12 +66,12 @@ def frames(result: Result) -> list[Frame]:
 
 
 def _portable(text: str) -> str:
-    """Without what differs between two processes or machines."""
+    """Remove the addresses and folders, which differ between processes and machines."""
     return _FOLDERS.sub("", _ADDRESS.sub("0x", text))
 
 
 def _shape(text: str) -> str:
-    """Without the values, which differ between the parameters of one test."""
+    """Blank the values, which differ between the parameters of one test."""
     return _NUMBER.sub("0", _LITERAL.sub("_", _portable(text)))
 
 
@@ -83,7 +83,7 @@ def _speaks_for_itself(message: str) -> bool:
 
 
 def signatures(test: Test) -> list[Hashable]:
-    """Two failures have one cause if they have any of these in common."""
+    """Keys to group a failure by. Two failures that share any key have one cause."""
     message, stack = error_line(test), frames(test)
     function = TestId.parse(test["id"]).function
     if _MISSING.match(message):
@@ -140,7 +140,7 @@ def failures(record: Record) -> list[Failure]:
 
 
 def causes(record: Record) -> list[Cause]:
-    """The problems first, and then the failures' causes from the largest down."""
+    """List the problems, and then the failures' causes from the largest down."""
     found = _problem_causes(record)
     groups = group_alike(failures(record))
     passes = [(cell, _what_passed(cell)) for cell in record["cells"]] if groups else []
@@ -154,7 +154,7 @@ def causes(record: Record) -> list[Cause]:
 
 
 def group_alike(all_failures: Iterable[Failure]) -> list[list[Failure]]:
-    """The largest group first. Within a group, failures keep their order."""
+    """Group failures by cause, the largest group first. Failures keep their order."""
     listed = list(all_failures)
     leaders = list(range(len(listed)))  # a union-find forest over positions in `listed`
 
@@ -192,7 +192,7 @@ def axis_followed(red: Collection[Cell], green: Collection[Cell]) -> str | None:
 
 
 def _what_passed(cell: Cell) -> set[str]:
-    """Ids of tests, and of their modules: a module that fails to import is an entry itself."""
+    """The ids of the tests that passed, and of their modules, which can be entries too."""
     ids = {test["id"] for test in cell["tests"] if test["outcome"] in _PASSING}
     return ids | set(map(module_of, ids))
 
@@ -208,4 +208,6 @@ def _problem_causes(record: Record) -> list[Cause]:
         # A lost job says nothing about its axes.
         follows = None if problem["kind"] == "missing" else axis_followed(red.values(), green)
         found.append(Cause(problem["message"], list(red.values()), follows, [], problem))
-    return found + [Cause(one["message"], [], None, [], one) for one in record.get("problems", [])]
+    return found + [
+        Cause(problem["message"], [], None, [], problem) for problem in record.get("problems", [])
+    ]

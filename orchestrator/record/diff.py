@@ -39,7 +39,7 @@ def commit_changes(old: Record, new: Record) -> list[Difference]:
 
 
 def package_changes(old: Cell, new: Cell) -> list[Difference]:
-    """Nothing where either cell has no packages: then it was never installed."""
+    """The packages that differ. None do if either cell was never installed."""
     if not old["packages"] or not new["packages"]:
         return []
     return _differences("package", old["packages"], new["packages"])
@@ -50,7 +50,11 @@ def cell_changes(old: Cell, new: Cell) -> list[Difference]:
     found = _differences("measured", old["facts"], new["facts"])
     found += _differences("build", old.get("builds", {}), new.get("builds", {}))
     # What only one side has measured or built says nothing of the other.
-    found = [one for one in found if one.old is not None and one.new is not None]
+    found = [
+        difference
+        for difference in found
+        if difference.old is not None and difference.new is not None
+    ]
     found += package_changes(old, new)
     if "settings" in old and "settings" in new:
         found += _differences("setting", _settings(old), _settings(new))
@@ -144,17 +148,17 @@ def compare(old: Record, new: Record) -> Diff:
 
     old_problems = _problems("", old.get("problems", []))
     new_problems = _problems("", new.get("problems", []))
-    differences = [("", one) for one in commit_changes(old, new)]
+    differences = [("", difference) for difference in commit_changes(old, new)]
     for before, after in pairs:
         old_problems += _problems(after["id"], before.get("problems", []))
-        differences += [(after["id"], one) for one in cell_changes(before, after)]
+        differences += [(after["id"], difference) for difference in cell_changes(before, after)]
     for cell in new["cells"]:
         new_problems += _problems(cell["id"], cell.get("problems", []))
     return Diff(
         pairs=pairs,
         changes=changes,
-        new_problems=[one for one in new_problems if one not in old_problems],
-        mended_problems=[one for one in old_problems if one not in new_problems],
+        new_problems=[problem for problem in new_problems if problem not in old_problems],
+        mended_problems=[problem for problem in old_problems if problem not in new_problems],
         cells_gone=[cell["id"] for cell in gone],
         cells_added=[cell["id"] for cell in added],
         differences=differences,
@@ -163,7 +167,7 @@ def compare(old: Record, new: Record) -> Diff:
 
 
 def _pairs(old: list[Cell], new: list[Cell]) -> list[tuple[Cell, Cell]]:
-    """Cells pair by id. If none do, a side's only cell is compared with each of the other's."""
+    """Pair cells by id. If no id matches, pair a side's only cell with each of the other's."""
     by_id = {cell["id"]: cell for cell in old}
     pairs = [(by_id[cell["id"]], cell) for cell in new if cell["id"] in by_id]
     if not pairs and 1 in (len(old), len(new)):
@@ -183,7 +187,7 @@ def _notes(side: str, record: Record) -> Iterator[str]:
 
 
 def _note_on_parameters(changes: list[Change]) -> Iterator[str]:
-    """Ids that hold a time or a random value differ in every run, and look like lost tests."""
+    """Warn of ids that hold a time or a random value, which look like lost tests."""
 
     def function(change: Change) -> tuple[str, TestId]:
         return change.cell["id"], TestId.parse(change.id).function
@@ -198,7 +202,7 @@ def _note_on_parameters(changes: list[Change]) -> Iterator[str]:
 
 
 class _Side:
-    """One cell's entries. A module that was not imported is one entry, in place of its tests."""
+    """The entries of one cell. A module that was not imported stands in for its tests."""
 
     def __init__(self, cell: Cell) -> None:
         self.entries = {test["id"]: test for test in cell["tests"]}
@@ -209,7 +213,7 @@ class _Side:
                 self._best_of_module[module] = test
 
     def get(self, test_id: str) -> Test | None:
-        """For a module that has no entry of its own, what its tests say of it."""
+        """A test's entry. For a module that has none, one made up from its tests."""
         if test_id in self.entries or test_id not in self._best_of_module:
             return self.entries.get(test_id)
         best = self._best_of_module[test_id]

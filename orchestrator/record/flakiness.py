@@ -1,4 +1,4 @@
-"""Over many records, the tests that both passed and failed on the same code in the same cell."""
+"""Find the tests that both passed and failed on the same code in the same cell."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PASSING = ("passed", "xpassed")
 
 
 class Flake(NamedTuple):
-    """One test in one cell. Its counts leave out the commits on which it never passed."""
+    """A flaky test in one cell. Its counts leave out the commits on which it never passed."""
 
     test: str
     cell: str
@@ -30,7 +30,7 @@ class Flake(NamedTuple):
 
 
 class _Code(NamedTuple):
-    """Runs that share this ran the same source."""
+    """Identifies the source that a run tested."""
 
     commit: str | None
     started: float | None  # with uncommitted changes, no other run is known to have had the same
@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 
 
 def flakes(records: Sequence[Record]) -> list[Flake]:
-    """The highest rate first. Retries and rounds of `--repeat` count as runs."""
+    """List flaky tests, the highest rate first. Retries and `--repeat` rounds count as runs."""
     ever_failed = {
         (test["id"], cell["id"])
         for record in records
@@ -53,12 +53,16 @@ def flakes(records: Sequence[Record]) -> list[Flake]:
     }
     runs: dict[tuple[str, str], dict[Hashable, _Run]] = {key: {} for key in ever_failed}
     # A job's own record before a merge of it, which may give it the packages of another job.
-    for record in sorted(records, key=lambda one: sum(len(cell["tests"]) for cell in one["cells"])):
+    for record in sorted(
+        records, key=lambda record: sum(len(cell["tests"]) for cell in record["cells"])
+    ):
         for key, run in _runs(record, ever_failed):
             # A job's record and the merged one hold the same attempt, with the same start.
             runs[key].setdefault(run.attempt.get("at", id(run.attempt)), run)
     found = (_flake(*key, list(own.values())) for key, own in runs.items())
-    return sorted(filter(None, found), key=lambda one: (-one.rate, -one.runs, one.test, one.cell))
+    return sorted(
+        filter(None, found), key=lambda flake: (-flake.rate, -flake.runs, flake.test, flake.cell)
+    )
 
 
 def _runs(record: Record, wanted: set[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], _Run]]:

@@ -19,7 +19,7 @@ WORKERS = "workers"
 
 
 class Journal:
-    """The one door to a run's record. Nothing passes it with a secret unmasked."""
+    """Writes a run's events to disk and folds them into its record, with secrets masked."""
 
     def __init__(self, folder: Path, secrets: Mapping[str, str]) -> None:
         self.folder = folder
@@ -40,7 +40,7 @@ class Journal:
             self.write_error = error  # the record in memory is still whole
 
     def add_written(self, event: WorkerEvent, cell: str, worker: str) -> None:
-        """An event from a worker's own file, which the worker masked with the same function."""
+        """Add an event that a worker has already masked and written to its own file."""
         self._builder.apply(event, cell, worker)
 
     def close(self) -> Record:

@@ -38,7 +38,7 @@ def common_commit(records: Sequence[Record]) -> str | None:
 
 
 def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = None) -> Record:
-    """Whatever the order of `records`, a job that ran twice counts as its later run."""
+    """Join records, in any order. A job that ran twice counts as its later run."""
     commit = common_commit(records)
     records = [_with_stop_in_cells(record) for record in records]
     parts: dict[str, list[Cell]] = {}
@@ -54,7 +54,7 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
     cells = [_joined(cells, expected.get(cell_id)) for cell_id, cells in standing.items()]
     cells += [_absent(cell_id, want) for cell_id, want in expected.items() if cell_id not in parts]
     merged = Record(format=FORMAT, verdict="error", cells=cells)
-    empty = [_without_cells(one, bool(expected)) for one in records if not one["cells"]]
+    empty = [_without_cells(record, bool(expected)) for record in records if not record["cells"]]
     _join_fields(merged, [*live, *empty], ("problems", "notices"))
     for record in live:
         if "version" in record:
@@ -112,7 +112,7 @@ def _after_rerun(earlier: Test, later: Test) -> Test:
 
 
 def _with_stop_in_cells(record: Record) -> Record:
-    """Only cells outlast a merge, and a stopped job must not pass for a whole one."""
+    """Mark an interrupted job's cells as failed, since only cells outlast a merge."""
     if not record.get("interrupted"):
         return record
     stopped = record.copy()
@@ -123,7 +123,7 @@ def _with_stop_in_cells(record: Record) -> Record:
 
 
 def _without_cells(record: Record, is_accounted_for: bool) -> dict[str, Any]:
-    """What a job that began no cell adds to the merge.
+    """The problems or notices to keep of a job that began no cell.
 
     With a list of the expected cells, those that it lost are red by name, unless it ran again.
     """
@@ -174,7 +174,9 @@ def _join_fields(whole: Any, parts: Sequence[Any], lists: tuple[str, ...]) -> No
 def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     cell = cast(Cell, {key: value for part in parts for key, value in part.items()})
     _join_fields(cell, parts, _CELL_LISTS)
-    if builds := {name: one for part in parts for name, one in part.get("builds", {}).items()}:
+    if builds := {
+        name: digest for part in parts for name, digest in part.get("builds", {}).items()
+    }:
         cell["builds"] = builds
     cell["facts"] = {name: value for part in parts for name, value in part["facts"].items()}
     if any(part["facts"].get("gil_enabled") for part in parts):
@@ -182,9 +184,9 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     cell["packages"] = next((part["packages"] for part in parts[::-1] if part["packages"]), {})
     whole = [part for part in parts if not part.get("narrowed")]
     # A group that had no GPU in one job is whole if another job ran all of its part.
-    lacking = [one for one in parts if one.get("groups_without_gpu")]
+    lacking = [part for part in parts if part.get("groups_without_gpu")]
     for part in whole:
-        if all(not missing_shards(part) or _shards(one) == _shards(part) for one in lacking):
+        if all(not missing_shards(part) or _shards(other) == _shards(part) for other in lacking):
             left = [
                 name for name in cell.get("groups_without_gpu", []) if name not in _groups_run(part)
             ]

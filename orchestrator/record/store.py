@@ -32,7 +32,7 @@ class Stored(NamedTuple):
 
 
 def write_record(record: Record, folder: Path) -> None:
-    """One test a line, so that a large record is never in memory twice and still diffs."""
+    """Write report.json, one test a line, so that a large record is never in memory twice."""
 
     def opened(table: Any, key: str) -> str:
         rest = json.dumps({name: value for name, value in table.items() if name != key})
@@ -75,9 +75,9 @@ def open_records(
 def read_one(path: Path, out: Path | None = None) -> Record:
     """The record at a path. A download of several jobs' artifacts counts as their merge."""
     with open_records([path]) as stored:
-        if out and any(one.folder.resolve() == out.resolve() for one in stored):
+        if out and any(job.folder.resolve() == out.resolve() for job in stored):
             raise UsageError(f"--out {out}: holds the record itself; name another folder")
-        records = [one.record for one in stored]
+        records = [job.record for job in stored]
     if len(records) == 1:
         return records[0]
     from orchestrator.record.merge import merge
@@ -173,7 +173,7 @@ def _flaw(value: Any, hint: Any) -> str | None:
     if typing.get_origin(hint) is typing.Literal:
         return None if value in typing.get_args(hint) else f" is the unknown {value!r:.40}"
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        flaws = [_flaw(value, one) for one in typing.get_args(hint)]
+        flaws = [_flaw(value, option) for option in typing.get_args(hint)]
         return flaws[0] if all(flaws) else None
     container = dict if typing.is_typeddict(hint) else typing.get_origin(hint)
     if container is None or not isinstance(value, container):
@@ -194,7 +194,7 @@ def _flaw(value: Any, hint: Any) -> str | None:
 
 
 def _impossible(record: Record) -> str | None:
-    """Values of the right type that no run writes."""
+    """Name a value that has the right type but that no run writes."""
     for cell in record["cells"]:
         if not 0 <= cell.get("started", 0) < 1e11:
             return "a cell's time is out of range"

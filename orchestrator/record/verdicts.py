@@ -1,4 +1,4 @@
-"""What attempts make of a test, tests of a cell, and cells of a run."""
+"""Decide a test's outcome from its attempts, and the verdicts of cells and runs."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def deciding(attempts: list[Result]) -> Result:
-    """Within a round the last attempt counts; across the rounds of `--repeat`, the worst."""
+    """The attempt that decides: the last within a round, and the worst of all rounds."""
     rounds: dict[int, list[Result]] = {}
     for attempt in attempts:
         rounds.setdefault(attempt.get("round", 0), []).append(attempt)
-    return max(map(_of_round, rounds.values()), key=lambda one: OUTCOMES.index(one["outcome"]))
+    return max(
+        map(_of_round, rounds.values()), key=lambda attempt: OUTCOMES.index(attempt["outcome"])
+    )
 
 
 def _of_round(attempts: list[Result]) -> Result:
@@ -114,7 +116,7 @@ def exit_code(record: Record, may_fail: Iterable[str] = ()) -> int:
 
 
 class Rate(NamedTuple):
-    """Of the rounds in which a test ran, those that it failed."""
+    """How many of its `--repeat` rounds a test failed."""
 
     failed: int
     rounds: int
@@ -124,7 +126,7 @@ class Rate(NamedTuple):
 
 
 def rate_of(test: Test) -> Rate | None:
-    """None unless it ran in several rounds. A round's retries count as that one round."""
+    """A test's failure rate, if it ran in several rounds. Retries belong to their round."""
     rounds: dict[int, list[Result]] = {}
     for attempt in test.get("attempts", []):
         if attempt["outcome"] != "not-run":

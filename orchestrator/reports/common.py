@@ -1,4 +1,4 @@
-"""What every report says the same way."""
+"""Wording and escaping that all reports share."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _RUNNER_COMMAND = re.compile(r"^([^\S\n]*):(?=:.*::)", re.MULTILINE)
 
 
 def legible(text: str) -> str:
-    """For a file. Control characters would break XML, so they are spelled out."""
+    """Make text safe for a file. Control characters would break XML, so they are spelled out."""
     text = without_colours(text).replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def printable(text: str) -> str:
-    """For a terminal or a job's log, neither of which may take a test's text as a command."""
+    """Make text safe for a terminal or a job's log, which must not take it as a command."""
     text = legible(text)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         text = _RUNNER_COMMAND.sub(r"\1\\x3a", text).replace("##[", "##\\x5b")
@@ -38,7 +38,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_few(names: Sequence[str], limit: int) -> str:
-    """Such as "a, b and 3 more"."""
+    """Join the first names and count the rest, as in "a, b and 3 more"."""
     shown = ", ".join(names[:limit])
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
 

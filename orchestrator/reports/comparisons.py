@@ -29,7 +29,7 @@ def _capped(lines: Sequence[str], limit: int | None, indent: str = "  ") -> Iter
 
 
 def _with_cells(pairs: Iterable[tuple[str, str]], cell_count: int) -> list[str]:
-    """From (cell, text) pairs, each text once, with its cells where there are several."""
+    """List each text of the (cell, text) pairs once, with its cells if the run has several."""
     cells_of: dict[str, dict[str, None]] = {}
     for cell, text in pairs:
         cells_of.setdefault(text, {})[cell] = None
@@ -60,7 +60,7 @@ def _described(change: Change) -> str:
 
 
 def _newly_failing(changes: list[Change], cell_count: int, verbose: bool) -> Iterator[str]:
-    for alike in group_alike(Failure(one.cell, one.new) for one in changes if one.new):
+    for alike in group_alike(Failure(change.cell, change.new) for change in changes if change.new):
         cell, test = alike[0]
         yield f"  {test['outcome'].upper()} {clipped(error_line(test), 200)}"
         lines = _with_cells(((cell["id"], test["id"]) for cell, test in alike), cell_count)
@@ -69,9 +69,15 @@ def _newly_failing(changes: list[Change], cell_count: int, verbose: bool) -> Ite
             yield f"    {rerun_command(cell, test)}"
 
 
-def _difference(one: Difference) -> str:
-    name = one.name if one.kind in ("commit", "measured", "package") else f"{one.kind} {one.name}"
-    old, new = (clipped("none" if text is None else text, 60) for text in (one.old, one.new))
+def _difference(difference: Difference) -> str:
+    name = (
+        difference.name
+        if difference.kind in ("commit", "measured", "package")
+        else f"{difference.kind} {difference.name}"
+    )
+    old, new = (
+        clipped("none" if text is None else text, 60) for text in (difference.old, difference.new)
+    )
     return f"{name}: {old} -> {new}"
 
 
@@ -81,18 +87,18 @@ def _sections(diff: Diff, verbose: bool) -> Iterator[tuple[str, Iterable[str]]]:
     yield "new problems", _capped(_with_cells(diff.new_problems, cell_count), None)
     for kind in KINDS:
         changes = diff.of_kind(kind)
-        title = f"{_title(kind)}: {how_many({one.id for one in changes})}"
+        title = f"{_title(kind)}: {how_many({change.id for change in changes})}"
         if kind == "newly_failing":
             yield title, _newly_failing(changes, cell_count, verbose)
         elif verbose or kind not in _ONLY_COUNTED:
             if kind == "slower":
                 changes.sort(key=_seconds_lost, reverse=True)
-            pairs = ((one.cell["id"], _described(one)) for one in changes)
+            pairs = ((change.cell["id"], _described(change)) for change in changes)
             yield title, _capped(_with_cells(pairs, cell_count), limit)
     yield "mended problems", _capped(_with_cells(diff.mended_problems, cell_count), limit)
     yield "cells only in the old run", _capped(diff.cells_gone, limit)
     yield "cells only in the new run", _capped(diff.cells_added, limit)
-    differences = ((cell, _difference(one)) for cell, one in diff.differences)
+    differences = ((cell, _difference(difference)) for cell, difference in diff.differences)
     yield "what differs", _capped(_with_cells(differences, cell_count), None)
 
 
@@ -133,12 +139,12 @@ def diff_json(diff: Diff) -> dict[str, Any]:
     def problems(pairs: list[tuple[str, str]]) -> list[dict[str, Any]]:
         return [{"cell": cell or None, "message": message} for cell, message in pairs]
 
-    def entry(one: Change) -> dict[str, Any]:
+    def entry(change: Change) -> dict[str, Any]:
         return {
-            "test": one.id,
-            "cell": one.cell["id"],
-            "old": _side(one.old),
-            "new": _side(one.new),
+            "test": change.id,
+            "cell": change.cell["id"],
+            "old": _side(change.old),
+            "new": _side(change.new),
         }
 
     return {
@@ -147,13 +153,17 @@ def diff_json(diff: Diff) -> dict[str, Any]:
         "mended_problems": problems(diff.mended_problems),
         "cells_gone": diff.cells_gone,
         "cells_added": diff.cells_added,
-        "differences": [{"cell": cell or None, **one._asdict()} for cell, one in diff.differences],
+        "differences": [
+            {"cell": cell or None, **difference._asdict()} for cell, difference in diff.differences
+        ],
         "notes": diff.notes,
     }
 
 
 def flaky_lines(flakes: list[Flake], records: Sequence[Record]) -> Iterator[str]:
-    rows = [[f"{one.rate:.1%}", f"{one.failed} of {one.runs}", one.cell] for one in flakes]
+    rows = [
+        [f"{flake.rate:.1%}", f"{flake.failed} of {flake.runs}", flake.cell] for flake in flakes
+    ]
     if flakes:
         heading, *lines = table([["rate", "failed", "cell"], *rows])
         width = max(map(len, (heading, *lines))) + 2

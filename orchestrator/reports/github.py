@@ -21,7 +21,7 @@ _ANNOTATIONS = 10
 
 
 def _inline(text: str, limit: int = 500) -> str:
-    """Entities, because Markdown's own escapes do not hold inside HTML or tables."""
+    """Escape text as entities, since Markdown's escapes do not hold in HTML or tables."""
     flat = summary.clipped(common.legible(text).replace("\n", " "), limit)
     return re.sub(r"[^\w ,./=-]|_", lambda found: f"&#{ord(found[0])};", flat)
 
@@ -81,7 +81,7 @@ def _escaped(text: str, also: str = "") -> str:
 
 
 def _annotation(cause: Cause, record: Record, prefix: Path) -> str:
-    """`prefix` is the project's root as seen from the repository's."""
+    """The workflow command that marks a cause. `prefix` is the project's path in its repository."""
     fields = {}
     if cause.failures and not common.is_command(test := cause.failures[0].test):
         fields["file"] = (prefix / module_of(test["id"])).as_posix()

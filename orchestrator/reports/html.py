@@ -31,7 +31,7 @@ def _source(text: str) -> str:
 
 
 def _policy(style: str, script: str) -> str:
-    """Only this very style and script apply, nothing is fetched, and no string becomes markup."""
+    """The content security policy: only this style and script apply, and nothing is fetched."""
     return (
         f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"

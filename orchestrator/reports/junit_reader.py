@@ -20,7 +20,7 @@ _THREADS = re.compile(r"\[\[PROPERTY\|threads=(\d{1,9})\]\]")
 
 
 def ids_by_names(record: Record) -> dict[Names, str]:
-    """JUnit's names do not say where a path ends, so ids are looked up in the other record."""
+    """Map JUnit's names to a record's test ids. The names do not say where a path ends."""
     ids = {}
     for cell in record["cells"]:
         for test in cell["tests"]:
@@ -32,7 +32,7 @@ def ids_by_names(record: Record) -> dict[Names, str]:
 
 
 def read_junit(path: Path, ids: dict[Names, str]) -> Record:
-    """Each of our own suites is a cell. All other suites together are one, named as the file."""
+    """Read a JUnit file. Each of our suites is a cell; all others are one, named as the file."""
     record = Record(format=FORMAT, verdict="passed", cells=[])
     cases: dict[str, list[Element]] = {}
     for suite in _root(path).iter("testsuite"):
@@ -67,18 +67,18 @@ def _is_problem(case: Element) -> bool:
 
 def _problems(cases: list[Element]) -> list[Problem]:
     return [
-        Problem(kind="failed", message=one.get("name", "")) for one in cases if _is_problem(one)
+        Problem(kind="failed", message=case.get("name", "")) for case in cases if _is_problem(case)
     ]
 
 
 def _tests(cases: list[Element], ids: dict[Names, str]) -> list[Test]:
-    """A test that also fails in its teardown has two cases, and the worse one counts."""
+    """One entry for each test. If its teardown failed too, the worse of its two cases counts."""
     tests: dict[str, Test] = {}
     for case in cases:
         if not _is_problem(case):
             test = _test(case, ids)
             both = tests.get(test["id"], test), test
-            tests[test["id"]] = max(both, key=lambda one: OUTCOMES.index(one["outcome"]))
+            tests[test["id"]] = max(both, key=lambda entry: OUTCOMES.index(entry["outcome"]))
     return list(tests.values())
 
 
@@ -101,7 +101,7 @@ def _test(case: Element, ids: dict[Names, str]) -> Test:
 
 
 def _guessed_id(classname: str, name: str) -> str:
-    """For a test that the other side lacks: classes are taken to start with a capital."""
+    """Make up an id for a test that the other side lacks. Classes start with a capital."""
     parts = (classname or name).split(".")
     end = next((at for at, part in enumerate(parts) if at and part[:1].isupper()), len(parts))
     return "::".join(["/".join(parts[:end]) + ".py", *parts[end:], *([name] if classname else [])])
@@ -114,7 +114,7 @@ def _outcome(element: Element) -> Outcome:
 
 
 def _message(element: Element) -> str:
-    """Of an error in collection or set-up, pytest's own message says little more than that."""
+    """A case's message. For an error it is the exception, of which pytest's says little."""
     raised = re.findall(r"^E +(\S.*)", element.text or "", re.MULTILINE)
     if element.tag == "error" and raised:
         return str(raised[-1])
@@ -122,7 +122,7 @@ def _message(element: Element) -> str:
 
 
 def _threads(case: Element) -> int:
-    """0 where the file does not say."""
+    """A case's count of threads, or 0 where the file does not say."""
     listed = case.find("properties/property[@name='threads']")
     printed = _THREADS.search(case.findtext("system-out", ""))
     text = printed[1] if printed else "" if listed is None else listed.get("value", "")

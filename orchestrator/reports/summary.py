@@ -75,7 +75,7 @@ def cells_of(cause: Cause, record: Record) -> str:
 
 
 def how_many(ids: Collection[str]) -> str:
-    """Such as "3 tests and 1 module". A module that did not import is an entry of its own."""
+    """Count entries, as in "3 tests and 1 module". A module that did not import is an entry."""
     modules = sum(module_of(test_id) == test_id for test_id in ids)
     counts = ((len(ids) - modules, "test"), (modules, "module"))
     return " and ".join(counted(count, noun) for count, noun in counts if count)
@@ -112,7 +112,7 @@ def evidence_of(cause: Cause) -> str:
 def failure_rates(record: Record) -> list[str]:
     """Under `--repeat`, a line for each failure, the most frequent first."""
     rates = [(rate, cell, test) for cell, test in failures(record) if (rate := rate_of(test))]
-    rates.sort(key=lambda one: one[0].failed / one[0].rounds, reverse=True)
+    rates.sort(key=lambda row: row[0].failed / row[0].rounds, reverse=True)
     return [
         f"{rate.failed / rate.rounds:4.0%}  {rate}  {test['id']} in {cell['id']}"
         for rate, cell, test in rates
@@ -231,7 +231,7 @@ def group_settings(cell: Cell, group: str) -> dict[str, object]:
 
 
 def pytest_lines(cell: Cell) -> list[str]:
-    """Plain text, and for most cells none."""
+    """The lines that plugins printed in pytest's summary, and those that `-r` asks for."""
     found = [line for text in cell.get("summaries", []) for line in text.splitlines()]
     for char in cell.get("report_chars", ""):
         if char == "s":

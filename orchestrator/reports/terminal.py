@@ -57,7 +57,7 @@ def _listing(title: str, lines: Sequence[str], limit: int | None = _LISTED) -> I
 
 
 def _shortened(text: str, limit: int) -> str:
-    """At most `limit` lines. Source and threads that did not crash go before the middle does."""
+    """Cut a traceback to `limit` lines: source and idle threads first, then its middle."""
     text = without_colours(text).strip("\n")
     if text.count("\n") >= limit and "\n>" in text:
         text = _SOURCE_CONTEXT.sub("", text)
@@ -85,7 +85,7 @@ def _name(number: int, cause: Cause) -> str:
 
 
 def _tracebacks(found: list[Cause], style: Style) -> Iterator[str]:
-    """One for each cause. Whoever reruns a single failure gets all of it."""
+    """One traceback for each cause. A run with a single failure gets it whole."""
     is_whole = style.verbose or (len(found) == 1 and len(found[0].failures) <= 1)
     shown = found if style.verbose else found[:_CAUSES_IN_FULL]
     limit = max(_LEAST_LINES_EACH, _LINES_FOR_TRACEBACKS // (len(shown) or 1))

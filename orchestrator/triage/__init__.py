@@ -1,1 +1,1 @@
-"""Why did it fail: experiments on the failures of a record."""
+"""Find out why the tests of a record failed, by running them again in other ways."""

@@ -1,4 +1,4 @@
-"""Try a change to the matrix by running the modules that it is about. Races hide."""
+"""Check a change to the matrix by running its modules again, since one race hides another."""
 
 from __future__ import annotations
 
@@ -63,9 +63,9 @@ class Checker:
         self._quick_seconds = min(_QUICK_SUITE_SECONDS, _QUICK_SUITE_SHARE * runner.seconds_left)
 
     def apply(self, findings: Sequence[Finding]) -> Checked:
-        self._findings = {(one.cell, one.test): one for one in findings}
+        self._findings = {(finding.cell, finding.test): finding for finding in findings}
         # What did not fail again stays in the runs, where it may yet show its race.
-        known = {key for key, one in self._findings.items() if one.cause != "unreproduced"}
+        known = {key for key, finding in self._findings.items() if finding.cause != "unreproduced"}
         self._left_out = {key for key in known if self._findings[key].cause not in _MENDABLE}
         cells = [cell for cell in self._record["cells"] if self._modules(cell)]
         self._recorded_jobs = {cell["id"]: self._runner.job(cell) for cell in cells}
@@ -87,18 +87,18 @@ class Checker:
                 clean_runs += 1
             if self._was_cut_short or clean_runs >= (_CLEAN_RUNS if self._had_copies else 1):
                 break
-        shown = (one for key, one in self._findings.items() if key not in known)
-        new = [one for one in shown if one.cause == "threads" and "::" in one.test]
+        shown = (finding for key, finding in self._findings.items() if key not in known)
+        new = [finding for finding in shown if finding.cause == "threads" and "::" in finding.test]
         failing = sorted({test for _, test in self._left_out - unmendable})
         return Checked(self._edits, new, clean_runs, failing)
 
     def _iterations(self, seconds: float) -> int:
-        """As many as leave time for the runs to come."""
+        """As many iterations as leave time for the runs to come."""
         affordable = self._runner.seconds_left / (2 * max(seconds, 0.1))
         return max(1, int(min(_MOST_ITERATIONS, affordable)))
 
     def _write(self) -> None:
-        """Always from the original text, so that single entries can grow into a module."""
+        """Write the change from the original text, so that entries can grow into a module."""
         findings = list(self._findings.values())
         self._edits = list(remedies.edits(findings, self._before, self._record, self._texts))
         for edit in self._edits:
@@ -110,7 +110,7 @@ class Checker:
                 self._runner.use(_regrouped(job, model.bind(cell, project.root, os.environ)))
 
     def _run(self, iterations: int) -> list[Failure] | None:
-        """The failures, with the group and copies that they have now. None if nothing ran."""
+        """Run the changed matrix. Returns its failures, or None if nothing ran."""
         cells = [cell for cell in self._record["cells"] if self._modules(cell)]
         deadline = self._runner.deadline
         self._runner.deadline -= min(_SECONDS_TO_JUDGE, self._runner.seconds_left / 5)
@@ -130,14 +130,15 @@ class Checker:
         ]
 
     def _modules(self, cell: Cell) -> set[str]:
-        """Those with a race; or all threaded ones, if their fixtures change or they are quick."""
-        own = [one for one in self._findings.values() if one.cell == cell["id"]]
-        modules = {module_of(one.test) for one in own if one.cause in _MENDABLE}
+        """The modules to run: those with a race, or all threaded ones if quick or affected."""
+        own = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
+        modules = {module_of(finding.test) for finding in own if finding.cause in _MENDABLE}
         threaded = [test for test in cell["tests"] if test["threads"] > 1]
         seconds = sum(test["seconds"] for test in threaded if test["outcome"] not in FAILING)
         is_quick = seconds < self._quick_seconds
         if any(
-            one.passes_with_own_fixtures or (is_quick and one.cause == "threads") for one in own
+            finding.passes_with_own_fixtures or (is_quick and finding.cause == "threads")
+            for finding in own
         ):
             modules.update(module_of(test["id"]) for test in threaded)
         return modules
@@ -148,7 +149,7 @@ class Checker:
         if self._had_copies and threaded:  # the other groups would only do what they did
             job = job._replace(groups=threaded)
         if iterations > 1:
-            groups = tuple(one._replace(iterations=iterations) for one in job.cell.groups)
+            groups = tuple(group._replace(iterations=iterations) for group in job.cell.groups)
             job = job._replace(cell=job.cell._replace(groups=groups))
             left_out = left_out | self._unrepeatable
         return job._replace(
@@ -167,21 +168,27 @@ class Checker:
         tests = [survey.unsurveyed(failure, self._runner) for failure in failures]
         same = {"iterations": iterations} if iterations > 1 else {}
         # One thread must run the test as often as all of its copies did.
-        control = {"iterations": iterations * max(one.copies for one in tests)} if same else {}
+        control = (
+            {"iterations": iterations * max(surveyed.copies for surveyed in tests)} if same else {}
+        )
         survey.try_in_bulk(tests, self._runner, survey.ONE_THREAD, threads=1, **control)
-        survey.try_own_fixtures([one for one in tests if one.is_suspect], self._runner, **same)
+        survey.try_own_fixtures(
+            [surveyed for surveyed in tests if surveyed.is_suspect], self._runner, **same
+        )
         before = dict(self._findings)
-        for one in tests:
-            key = cell, test = key_of(one.failure)
+        for surveyed in tests:
+            key = cell, test = key_of(surveyed.failure)
             module = cell, module_of(test)
-            is_untried = one.passed_on_one_thread is None and one.copies > 1 and iterations == 1
-            if one.is_suspect or is_untried:
-                self._findings[key] = self._race(one, test, iterations)
+            is_untried = (
+                surveyed.passed_on_one_thread is None and surveyed.copies > 1 and iterations == 1
+            )
+            if surveyed.is_suspect or is_untried:
+                self._findings[key] = self._race(surveyed, test, iterations)
             elif iterations > 1:
                 self._unrepeatable.add(key)
             elif self._is_split(module) and key not in before and module not in before:
                 # It may need a test that is now in another group.
-                self._findings[module] = self._race(one, module[1], iterations)
+                self._findings[module] = self._race(surveyed, module[1], iterations)
             else:
                 self._left_out.add(key)
         return self._findings != before
@@ -190,23 +197,23 @@ class Checker:
         own = (key for key in self._groups if (key[0], module_of(key[1])) == module)
         return len({self._groups[key] for key in own}) > 1
 
-    def _race(self, one: survey.Surveyed, subject: str, iterations: int) -> Finding:
-        cell, test = one.failure
+    def _race(self, surveyed: survey.Surveyed, subject: str, iterations: int) -> Finding:
+        cell, test = surveyed.failure
         recorded = next((entry for entry in cell["tests"] if entry["id"] == test["id"]), test)
-        conclusion = Conclusion("threads", Trial(one.copies, iterations))
+        conclusion = Conclusion("threads", Trial(surveyed.copies, iterations))
         label = "in a check, with copies"
-        one.counts.add(f"{label} and {iterations} iterations" if iterations > 1 else label, 1)
+        surveyed.counts.add(f"{label} and {iterations} iterations" if iterations > 1 else label, 1)
         return Finding(
             cell=cell["id"],
             test=subject,
             cause="threads",
             culprits=(),
-            counts=as_table(one.counts),
-            command=command_for(self._report, one.failure, conclusion),
+            counts=as_table(surveyed.counts),
+            command=command_for(self._report, surveyed.failure, conclusion),
             group=recorded["group"],
             shared_fixtures=tuple(test.get("shared_fixtures", ())),
             note=_NOTE,
-            passes_with_own_fixtures=one.passes_with_own_fixtures,
+            passes_with_own_fixtures=surveyed.passes_with_own_fixtures,
         )
 
 
@@ -218,10 +225,12 @@ def _regrouped(recorded: Job, cell: model.Cell) -> Job:
         group._replace(threads=before.get(group.name, group).threads, retries=0)
         for group in cell.groups
     )
-    selected = (one for one in groups if one.name in recorded.groups or one.name not in before)
+    selected = (
+        group for group in groups if group.name in recorded.groups or group.name not in before
+    )
     return recorded._replace(
         cell=recorded.cell._replace(groups=groups, collect=cell.collect),
-        groups=tuple(one.name for one in selected if not one.command),
+        groups=tuple(group.name for group in selected if not group.command),
     )
 
 
@@ -231,7 +240,7 @@ def remarks_on(checked: Checked) -> Iterator[str]:
     for edit in checked.edits:
         yield f"wrote {edit.name}"
     if checked.findings:
-        yield f"the check found {_some([one.test for one in checked.findings])} racing too"
+        yield f"the check found {_some([finding.test for finding in checked.findings])} racing too"
     if checked.still_failing:
         yield f"the change does not mend {_some(checked.still_failing)}"
     if checked.clean_runs:

@@ -1,4 +1,4 @@
-"""The few entries of a group that take the tests which race, and few others."""
+"""Choose few `paths` and `uses` entries that take the racing tests, and few others."""
 
 from __future__ import annotations
 
@@ -65,10 +65,10 @@ def choose(
             blamed.add(Entry("uses", test["blamed_fixture"]))
     left = dict.fromkeys(map(_function, racing))
     innocent = sizes.keys() - left.keys()
-    allowance = _MOST_LOST * sum(sizes[one] for one in innocent)
+    allowance = _MOST_LOST * sum(sizes[function] for function in innocent)
 
     def count(functions: Iterable[str]) -> int:
-        return sum(sizes[one] or 1 for one in functions)
+        return sum(sizes[function] or 1 for function in functions)
 
     def is_the_cause(entry: Entry) -> bool:
         """Whether nearly all of a fixture's users race, and the other tests hardly do."""
@@ -94,10 +94,16 @@ def choose(
     # Of two that take the same tests, the first wins: a module before a class before a fixture.
     candidates.sort(key=lambda entry: entry.key)
     while candidates and worth(best := max(candidates, key=worth)):
-        bad, lost = [one for one in left if one in takes[best]], takes[best] & innocent
+        bad, lost = (
+            [function for function in left if function in takes[best]],
+            takes[best] & innocent,
+        )
         chosen.append(Choice(best, bad, count(bad), count(bad) + count(lost)))
         # The other users of a fixture that is the cause have only been lucky, and are no loss.
         allowance = max(0, allowance - count(lost) * (_MOST_LOST if is_the_cause(best) else 1))
         innocent -= lost
-        left = {one: None for one in left if one not in takes[best]}
-    return chosen + [Choice(Entry("paths", one), [one], count([one]), count([one])) for one in left]
+        left = {function: None for function in left if function not in takes[best]}
+    return chosen + [
+        Choice(Entry("paths", function), [function], count([function]), count([function]))
+        for function in left
+    ]

@@ -81,11 +81,13 @@ def neighbours(record: Record, test: Test) -> list[tuple[Cell, list[Test]]]:
             overlaps = began < end and began + other["seconds"] > start
             if overlaps and worker and worker != test.get("worker") and is_a_test(other):
                 by_worker.setdefault(worker, (cell, []))[1].append(other)
-    return [(cell, sorted(tests, key=lambda one: one["at"])) for cell, tests in by_worker.values()]
+    return [
+        (cell, sorted(tests, key=lambda other: other["at"])) for cell, tests in by_worker.values()
+    ]
 
 
 def _pin(cell: Cell, name: str) -> str | None:
-    """What installs the package again. A project's own checkout is the same in every record."""
+    """The source or version that installs a package again as the cell had it."""
     return cell.get("sources", {}).get(name) or cell["packages"].get(name)
 
 

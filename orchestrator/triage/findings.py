@@ -45,7 +45,7 @@ def findings_of(
     report: str,
     bumps: Bumps | None,
 ) -> list[Finding]:
-    """`in_all_cells` has, for each failure that was surveyed, itself and its repeats elsewhere."""
+    """A finding for each failure. `in_all_cells` adds the repeats of those that were surveyed."""
     follows = evidence.axes_followed(record, (test_id for _, test_id in in_all_cells))
     found = []
     for held in inquiries:
@@ -79,7 +79,7 @@ def _finding(
     if bumps and cause == "dependency":
         versions = {name: bumps.change(held.failure.cell, name) for name in conclusion.culprits}
     # A race that is rare enough passes a few times with any fixtures, so its cluster must agree.
-    is_separable = all(one.passes_with_own_fixtures for one in (surveyed, held.cluster[0]))
+    is_separable = all(member.passes_with_own_fixtures for member in (surveyed, held.cluster[0]))
     return Finding(
         cell=cell["id"],
         test=test["id"],
@@ -168,9 +168,9 @@ def _lines(cluster: list[Finding]) -> Iterator[str]:
         yield f"fixtures that the copies share: {', '.join(tried.shared_fixtures) or 'none'}"
     if tried.passes_with_own_fixtures:
         yield 'it passes with fixtures = "per-thread"'
-    distinct = {one.test: one for one in cluster}.values()
+    distinct = {finding.test: finding for finding in cluster}.values()
     for label in _IN_BULK:
-        if counts := [one.counts[label] for one in distinct if label in one.counts]:
+        if counts := [finding.counts[label] for finding in distinct if label in finding.counts]:
             total = sum(map(Counter, counts), Counter[str]())
             yield f"failed {total['failed']} of {total['trials']} {label}"
     for label, count in tried.counts.items():

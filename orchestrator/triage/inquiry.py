@@ -1,4 +1,4 @@
-"""The reasoning about one failure. It asks for trials, and is told how they went."""
+"""Work out the cause of one failure, as a generator that yields trials and hears results."""
 
 from __future__ import annotations
 
@@ -163,7 +163,10 @@ class Inquiry:
         return (yield from self._alone(times)) or (yield from self._fewest_threads(trial))
 
     def _passes_on_one_thread(self, iterations: int) -> Asking[bool]:
-        """A failure here is no evidence, since many tests cannot run twice in one process."""
+        """Whether a long run on one thread passes.
+
+        A failure is not counted, since many tests cannot run twice in one process.
+        """
         trial = Trial(1, min(iterations, self._case.most_iterations))
         if trial.iterations < _LONG_RUNS[0] or (yield [trial]) == [True]:
             return False
@@ -173,7 +176,7 @@ class Inquiry:
     def _rare_race(self) -> Asking[Conclusion | None]:
         if self._case.threads < 2:
             return None
-        for iterations in sorted({min(one, self._case.most_iterations) for one in _LONG_RUNS}):
+        for iterations in sorted({min(count, self._case.most_iterations) for count in _LONG_RUNS}):
             trial = Trial(self._case.threads, iterations)
             failures = sum((yield [trial] * _THREADED))
             if failures and not (yield from self._passes_on_one_thread(iterations * trial.threads)):

@@ -36,7 +36,7 @@ class OpenInquiry:
 
     def hear(self, answers: Sequence[Answer]) -> None:
         self.trials = []
-        if refusal := next((one for one in answers if isinstance(one, CannotRun)), None):
+        if refusal := next((answer for answer in answers if isinstance(answer, CannotRun)), None):
             self.note = f"a trial could not be run here: {refusal}"
         elif None not in answers:
             try:
@@ -76,17 +76,19 @@ def investigate(
     budget: float,
     say: Callable[[str], None],
 ) -> list[OpenInquiry]:
-    inquiries = [OpenInquiry(one, record, runner, budget) for one in survey.clusters(surveyed)]
-    while runner.seconds_left > 0 and (waiting := [one for one in inquiries if one.trials]):
+    inquiries = [
+        OpenInquiry(cluster, record, runner, budget) for cluster in survey.clusters(surveyed)
+    ]
+    while runner.seconds_left > 0 and (waiting := [held for held in inquiries if held.trials]):
         waiting = waiting[:_AT_ONCE]
-        answers = iter(runner.run([(one.failure, t) for one in waiting for t in one.trials]))
-        for one in waiting:
-            one.hear([next(answers) for _ in one.trials])
-            if not one.trials and one.note is None:
-                say(f"{one.failure.test['id']}: {one.conclusion.cause}")
-                for rest in survey.clusters(_take_unlike(one, runner)):
+        answers = iter(runner.run([(held.failure, t) for held in waiting for t in held.trials]))
+        for held in waiting:
+            held.hear([next(answers) for _ in held.trials])
+            if not held.trials and held.note is None:
+                say(f"{held.failure.test['id']}: {held.conclusion.cause}")
+                for rest in survey.clusters(_take_unlike(held, runner)):
                     inquiries.append(OpenInquiry(rest, record, runner, budget))
-        inquiries.sort(key=lambda one: len(one.cluster), reverse=True)
+        inquiries.sort(key=lambda held: len(held.cluster), reverse=True)
     return inquiries
 
 
@@ -97,23 +99,28 @@ def _take_unlike(held: OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
     if first.seems_a_race and conclusion.cause != "threads":
         # Only the belief in a race had joined its different errors.
         [staying] = [
-            alike for alike in survey.by_error(held.cluster) if any(one is first for one in alike)
+            alike
+            for alike in survey.by_error(held.cluster)
+            if any(member is first for member in alike)
         ]
     elif first.passed_on_one_thread is False and conclusion.cause not in ("flaky", "load"):
         odd = _odd_functions(held, runner)
-        staying = [one for one in held.cluster if function_of(one.failure) not in odd]
-    kept = {id(one) for one in staying}
-    leaving = [one for one in held.cluster if id(one) not in kept]
-    held.cluster = [one for one in held.cluster if id(one) in kept]
+        staying = [member for member in held.cluster if function_of(member.failure) not in odd]
+    kept = {id(member) for member in staying}
+    leaving = [member for member in held.cluster if id(member) not in kept]
+    held.cluster = [member for member in held.cluster if id(member) in kept]
     return leaving
 
 
 def _odd_functions(held: OpenInquiry, runner: TrialRunner) -> set[str]:
-    """In bulk, one failure can cause the next. So other functions get one trial alone each."""
+    """The functions of a cluster that, run alone, do not behave like its first.
+
+    In bulk, one failure can cause the next.
+    """
     functions: dict[str, Surveyed] = {}
-    for one in held.cluster:
-        functions.setdefault(function_of(one.failure), one)
-    others = [one.failure for one in functions.values()][1 : _MOST_CHECKED + 1]
+    for member in held.cluster:
+        functions.setdefault(function_of(member.failure), member)
+    others = [member.failure for member in functions.values()][1 : _MOST_CHECKED + 1]
     fails_alone = held.conclusion.shown_by == Trial() and held.conclusion.cause != "unreproduced"
     answers = runner.run([(failure, Trial()) for failure in others])
     return {

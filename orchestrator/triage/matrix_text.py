@@ -30,7 +30,7 @@ class Edit(NamedTuple):
         return "".join(difflib.unified_diff(old, new, self.name, self.name, n=1))
 
     def write(self) -> None:
-        """In the file's own encoding and line ends."""
+        """Write the new text in the file's own encoding and line ends."""
         data = self.path.read_bytes()
         encoding = encoding_of(data)
         line_end = "\r\n" if "\r\n" in data.decode(encoding) else "\n"
@@ -54,10 +54,14 @@ def chooses_last(text: str, move: Move, cell: Cell) -> bool:
 
 
 def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]], cell: Cell) -> str:
-    """Each entry comes with the reason to put beside it."""
+    """Add entries to the move's group, each with its reason as a comment."""
     document: Any = tomlkit.parse(text)
     overrides = document.get("overrides", [])
-    holders = [one for one in overrides if isinstance(one, dict) and one.get("when") == move.when]
+    holders = [
+        override
+        for override in overrides
+        if isinstance(override, dict) and override.get("when") == move.when
+    ]
     holders = holders if move.when else [document, *holders]
     lists: dict[str, list[tuple[str, str]]] = {}
     for entry, reason in entries:
@@ -95,14 +99,14 @@ def _inline(value: Any) -> str:
 def _with_new_group(
     text: str, document: Any, move: Move, lists: dict[str, list[tuple[str, str]]], cell: Cell
 ) -> str:
-    """A table at the file's end if that gets the tests. Else an override, which chooses first."""
+    """Add a group at the file's end, or as an override if another would take its tests."""
     own = document.get("groups", {})
     in_overrides = (layer.table.get("groups", {}) for layer in cell.layers if layer.place.key)
     is_ahead = any(move.origin in groups for groups in (own, *in_overrides))
     goes_first = cell.group(move.origin).is_catch_all or not is_ahead
     lines = []
     for key, values in lists.items():
-        lines += [f"{key} = [", *(f"    {_inline(one)}, # {why}" for one, why in values), "]"]
+        lines += [f"{key} = [", *(f"    {_inline(value)}, # {why}" for value, why in values), "]"]
     lines += [f"{key} = {_inline(value)}" for key, value in move.settings.items()]
     if goes_first and not move.when and not isinstance(own, InlineTable):
         return _appended(text, [f"[{_header(move.name)}]", *lines])
@@ -141,9 +145,11 @@ def with_own_fixtures(text: str, group: str, cells: Sequence[Cell], for_all_grou
     """Set `fixtures = "per-thread"` in the plainest place that reaches the group in each cell."""
     document: Any = tomlkit.parse(text)
     layers = [layer for cell in cells for layer in cell.layers]
-    setting_it = [one for one in layers if "fixtures" in one.table.get("groups", {}).get(group, {})]
-    is_overridden = any(one.place.key for one in setting_it)
-    has_default = any(one.place.key and "fixtures" in one.table for one in layers)
+    setting_it = [
+        layer for layer in layers if "fixtures" in layer.table.get("groups", {}).get(group, {})
+    ]
+    is_overridden = any(layer.place.key for layer in setting_it)
+    has_default = any(layer.place.key and "fixtures" in layer.table for layer in layers)
     if for_all_groups and not setting_it and not has_default:
         document["fixtures"] = "per-thread"
     elif group in document.get("groups", {}) and not is_overridden:

@@ -61,7 +61,10 @@ def edits(
     record: Record | None = None,
     texts: Mapping[str, str] | None = None,
 ) -> Iterator[Edit]:
-    """With the record, entries may be wider than a function. `texts` stand in for the files."""
+    """The edits that mend the findings. `texts` stand in for the matrix files.
+
+    With the record, an entry may be wider than a function.
+    """
     cells = record["cells"] if record else []
     recorded = {cell["id"]: {test["id"]: test for test in cell["tests"]} for cell in cells}
     for matrix in project.matrices:
@@ -70,7 +73,7 @@ def edits(
         try:
             after = _mended(before, list(_needs(findings, matrix, recorded)), matrix, recorded)
             lazy = {cell.id for cell in matrix.cells if cell.collect != "all"}
-            if any(one.cause == "imports" and one.cell in lazy for one in findings):
+            if any(finding.cause == "imports" and finding.cell in lazy for finding in findings):
                 after = matrix_text.with_all_imported(after)
             tomlkit.parse(after)
         except TOMLKitError as error:
@@ -87,7 +90,10 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
         cell = cells[finding.cell]
         remedy, tests = _BY_CAUSE[finding.cause], [finding.test]
         if finding.culprits_race:
-            remedy, tests = _ONE_THREAD, [one for one in finding.culprits if "::" in one]
+            remedy, tests = (
+                _ONE_THREAD,
+                [culprit for culprit in finding.culprits if "::" in culprit],
+            )
         elif finding.passes_with_own_fixtures:
             remedy = _OWN_FIXTURES
         for test in tests:
@@ -104,7 +110,7 @@ def _uses(recorded: Recorded, cell: Cell, test_id: str) -> Sequence[str]:
 
 
 def _group_now(cell: Cell, test: str, uses: Sequence[str], recorded_group: str) -> Group:
-    """The matrix may have been changed since the run."""
+    """The group that has a test today. The matrix may have changed since the run."""
     for group in cell.groups:
         by_path = any(selectors.takes(entry, test) for entry in group.paths)
         if by_path or group.name == recorded_group or not set(group.uses).isdisjoint(uses):
@@ -175,7 +181,7 @@ def _as_written(cell: Cell, group: str) -> dict[str, Any]:
 
 
 def _is_alike_in_all(matrix: Matrix, group: str) -> bool:
-    """A test keeps what its group gave it, such as GPUs and variables. That may differ by cell."""
+    """Whether a group has the same settings in every cell. A test that moves keeps them."""
     tables = {json.dumps(_as_written(cell, group), sort_keys=True) for cell in matrix.cells}
     return len(tables) == 1
 
@@ -193,7 +199,9 @@ def _choices(needs: list[_Need], recorded: Recorded, may_rob: bool) -> list[Choi
         if test["group"] == origin and (test["threads"] > 1 or test["id"] in racing)
     ]
     others = (TestId.parse(id) for id, test in tests.items() if test["group"] != origin)
-    barred = {Entry("paths", path) for one in others for path in one.holders()} if may_rob else ()
+    barred = (
+        {Entry("paths", path) for other in others for path in other.holders()} if may_rob else ()
+    )
     return entries.choose(racing, copied, barred)
 
 

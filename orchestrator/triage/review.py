@@ -14,7 +14,7 @@ _RACE_SIGNS = (*FAILING, "flaky")
 
 
 def review(record: Record, cells: Iterable[Cell]) -> Iterator[str]:
-    """`cells` are as the matrix has them. An entry is needed if any cell needs it."""
+    """Say which entries are still needed in any cell. `cells` are as the matrix has them."""
     recorded = {cell["id"]: cell for cell in record["cells"]}
     taken: dict[str, dict[Entry, list[Test]]] = {}
     is_partial = False
@@ -36,19 +36,21 @@ def review(record: Record, cells: Iterable[Cell]) -> Iterator[str]:
 
 def _by_entry(group: Group, tests: Sequence[Test]) -> Iterator[tuple[Entry, list[Test]]]:
     # A module that did not import is filed under whichever group tried it.
-    own = [one for one in tests if one["group"] == group.name or module_of(one["id"]) == one["id"]]
+    own = [
+        test for test in tests if test["group"] == group.name or module_of(test["id"]) == test["id"]
+    ]
     for path in group.paths:
-        yield Entry("paths", path), [one for one in own if selectors.takes(path, one["id"])]
+        yield Entry("paths", path), [test for test in own if selectors.takes(path, test["id"])]
     # A test that took its worker down has not said which fixtures it uses.
     unexplained = [
-        one
-        for one in own
-        if one["outcome"] in ("crashed", "timeout")
-        and "uses" not in one
-        and not any(selectors.takes(path, one["id"]) for path in group.paths)
+        test
+        for test in own
+        if test["outcome"] in ("crashed", "timeout")
+        and "uses" not in test
+        and not any(selectors.takes(path, test["id"]) for path in group.paths)
     ]
     for name in group.uses:
-        users = [one for one in own if name in one.get("uses", ())]
+        users = [test for test in own if name in test.get("uses", ())]
         yield Entry("uses", name), [*users, *unexplained]
 
 

@@ -41,7 +41,7 @@ class Surveyed(NamedTuple):
 
     @property
     def seems_a_race(self) -> bool:
-        """Where it was not run with copies again, the recorded failure stands."""
+        """Whether it raced again, or passed on one thread and was not tried with copies."""
         is_untried = not self.counts.tried(OWN_FIXTURES, AS_RECORDED)
         return self.raced_again or (self.is_suspect and is_untried)
 
@@ -61,12 +61,12 @@ def unsurveyed(failure: Failure, runner: TrialRunner) -> Surveyed:
 def survey(failures: Sequence[Failure], runner: TrialRunner) -> list[Surveyed]:
     found = [unsurveyed(failure, runner) for failure in failures]
     tests = [
-        one
-        for one in found
-        if is_a_test(one.failure.test) and not runner.group(one.failure).command
+        member
+        for member in found
+        if is_a_test(member.failure.test) and not runner.group(member.failure).command
     ]
     try_in_bulk(tests, runner, ONE_THREAD, threads=1)
-    suspects = [one for one in tests if one.is_suspect]
+    suspects = [member for member in tests if member.is_suspect]
     try_own_fixtures(suspects, runner)
     # A failure with its own fixtures has shown the race already.
     _until_they_fail(_not_shown(suspects, OWN_FIXTURES), runner, AS_RECORDED)
@@ -74,42 +74,42 @@ def survey(failures: Sequence[Failure], runner: TrialRunner) -> list[Surveyed]:
 
 
 def try_own_fixtures(suspects: Sequence[Surveyed], runner: TrialRunner, **changes: Any) -> None:
-    separable = [one for one in suspects if one.can_separate]
+    separable = [member for member in suspects if member.can_separate]
     _until_they_fail(separable, runner, OWN_FIXTURES, fixtures="per-thread", **changes)
 
 
 def _until_they_fail(
     tests: Sequence[Surveyed], runner: TrialRunner, label: str, **changes: Any
 ) -> None:
-    one_of_each = list({_function(one): one for one in tests}.values())
+    one_of_each = list({_function(member): member for member in tests}.values())
     if len(tests) - len(one_of_each) > _WORTH_A_RUN:
         try_in_bulk(one_of_each, runner, label, **changes)
     for _ in range(_CHANCES):
         try_in_bulk(_not_shown(tests, label), runner, label, **changes)
 
 
-def _function(one: Surveyed) -> tuple[str, str]:
-    return one.failure.cell["id"], function_of(one.failure)
+def _function(member: Surveyed) -> tuple[str, str]:
+    return member.failure.cell["id"], function_of(member.failure)
 
 
 def _not_shown(tests: Sequence[Surveyed], label: str) -> list[Surveyed]:
-    """A remedy takes a whole function, so one failure speaks for all of its parameters."""
-    shown = {_function(one) for one in tests if one.counts.failed(label)}
-    return [one for one in tests if _function(one) not in shown]
+    """The tests whose function has not failed yet. One failure speaks for all parameters."""
+    shown = {_function(member) for member in tests if member.counts.failed(label)}
+    return [member for member in tests if _function(member) not in shown]
 
 
 def try_in_bulk(tests: Sequence[Surveyed], runner: TrialRunner, label: str, **changes: Any) -> None:
-    answers = runner.run_together([one.failure for one in tests], **changes)
-    for one, failed in zip(tests, answers, strict=True):
+    answers = runner.run_together([member.failure for member in tests], **changes)
+    for member, failed in zip(tests, answers, strict=True):
         if failed is not None:
-            one.counts.add(label, failed)
+            member.counts.add(label, failed)
 
 
 Cluster = list[Surveyed]  # its first is the one to try
 
 
 def one_of_each(failures: Iterable[Failure]) -> list[list[Failure]]:
-    """A test that fails in the same way in several cells need only be tried in the first."""
+    """Group the repeats of each failure across cells, so that only the first need be tried."""
     same: dict[Hashable, list[Failure]] = {}
     for number, alike in enumerate(group_alike(failures)):
         for failure in alike:
@@ -119,45 +119,51 @@ def one_of_each(failures: Iterable[Failure]) -> list[list[Failure]]:
 
 
 def by_error(surveyed: Sequence[Surveyed]) -> list[Cluster]:
-    """Those with one error at one place, which also did the same on one thread."""
-    by_key = {key_of(one.failure): one for one in surveyed}
+    """Group failures that have one error at one place, and did the same on one thread."""
+    by_key = {key_of(member.failure): member for member in surveyed}
     found: dict[Hashable, Cluster] = {}
-    for number, alike in enumerate(group_alike(one.failure for one in surveyed)):
-        for one in (by_key[key_of(failure)] for failure in alike):
-            found.setdefault((number, one.copies > 1, one.passed_on_one_thread), []).append(one)
+    for number, alike in enumerate(group_alike(member.failure for member in surveyed)):
+        for member in (by_key[key_of(failure)] for failure in alike):
+            found.setdefault((number, member.copies > 1, member.passed_on_one_thread), []).append(
+                member
+            )
     return list(found.values())
 
 
 def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
-    """The largest first.
+    """Sort failures into clusters, the largest first.
 
     One race fails in a hundred different ways. So the errors of tests that passed on one thread
     and failed again with copies are joined by the fixture that they have in common, or else by
     their module. A test that did not fail again joins them only through a fixture or its function.
     """
-    raced = [one for one in surveyed if one.seems_a_race]
-    functions = {(name, function_of(one.failure)) for one in raced for name in _fixtures(one)}
+    raced = [member for member in surveyed if member.seems_a_race]
+    functions = {
+        (name, function_of(member.failure)) for member in raced for name in _fixtures(member)
+    }
     users = Counter(name for name, _ in functions)
 
-    def fixture_of(one: Surveyed) -> str | None:
-        common = [name for name in _fixtures(one) if users[name] > 2]
+    def fixture_of(member: Surveyed) -> str | None:
+        common = [name for name in _fixtures(member) if users[name] > 2]
         return max(common, key=users.__getitem__, default=None)
 
-    def place(one: Surveyed) -> Hashable:
-        return fixture_of(one) or module_of(one.failure.test["id"]), one.passes_with_own_fixtures
+    def place(member: Surveyed) -> Hashable:
+        return fixture_of(member) or module_of(
+            member.failure.test["id"]
+        ), member.passes_with_own_fixtures
 
     joined: dict[Hashable, Cluster] = {}
     homes: dict[Hashable, Cluster] = {}
     rest = []
     for alike in by_error(surveyed):
-        if not (shown := [one for one in alike if one.seems_a_race]):
+        if not (shown := [member for member in alike if member.seems_a_race]):
             rest.append(alike)
             continue
         home = joined.setdefault(place(min(shown, key=_rank)), [])
         home += alike
-        for one in shown:
-            homes.setdefault(function_of(one.failure), home)
-            if fixture := fixture_of(one):
+        for member in shown:
+            homes.setdefault(function_of(member.failure), home)
+            if fixture := fixture_of(member):
                 homes.setdefault(("fixture", fixture), home)
     found = list(joined.values())
     for alike in rest:
@@ -167,19 +173,19 @@ def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
             kin += alike
         else:
             found.append(alike)
-    return sorted((sorted(one, key=_rank) for one in found), key=len, reverse=True)
+    return sorted((sorted(cluster, key=_rank) for cluster in found), key=len, reverse=True)
 
 
-def _fixtures(one: Surveyed) -> list[str]:
-    """Those that the test names itself come first: an autouse fixture is rarely the cause."""
-    test = one.failure.test
+def _fixtures(member: Surveyed) -> list[str]:
+    """A test's fixtures, those that it names first: an autouse one is rarely the cause."""
+    test = member.failure.test
     names = [*test.get("shared_fixtures", ()), *reversed(test.get("uses", []))]
     return [name for name in dict.fromkeys(names) if name != "self"]
 
 
-def _rank(one: Surveyed) -> tuple[bool, bool, bool, int]:
-    """The best to try fails readily, and without a wait."""
-    test = one.failure.test
-    failed_copies = test.get("failed_copies", 0) if one.raced_again else 0
+def _rank(member: Surveyed) -> tuple[bool, bool, bool, int]:
+    """A sort key that puts first the test which fails most readily, and without a wait."""
+    test = member.failure.test
+    failed_copies = test.get("failed_copies", 0) if member.raced_again else 0
     is_hang = test["outcome"] == "timeout"
-    return not one.raced_again, one.passes_with_own_fixtures, is_hang, -failed_copies
+    return not member.raced_again, member.passes_with_own_fixtures, is_hang, -failed_copies

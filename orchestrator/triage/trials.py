@@ -30,7 +30,7 @@ Answer = bool | CannotRun | None  # whether the test failed, why it cannot run, 
 
 
 class _Silent:
-    """Trials fail on purpose, so their results are not news."""
+    """A listener that shows no results, since trials fail on purpose."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
@@ -73,7 +73,7 @@ class TrialRunner:
         return self._jobs[cell["id"]]
 
     def use(self, job: Job) -> None:
-        """From now on, this stands for the recorded cell of its name."""
+        """Let this job replace the recorded cell of its name in all later trials."""
         self._jobs[job.cell.id] = job
 
     def group(self, failure: Failure) -> Group:
@@ -115,7 +115,7 @@ class TrialRunner:
         return [failed.get(key_of(failure)) for failure in failures]
 
     def run_jobs(self, jobs: list[Job]) -> list[Cell]:
-        """A cell for each job, or none at all if the time is up."""
+        """Run jobs and return a cell for each, or none at all if the time is up."""
         cells = self._run(jobs, self._options.workers)
         self.bulk_runs += bool(cells)
         return cells
@@ -127,10 +127,10 @@ class TrialRunner:
         return failure.test["seconds"]
 
     def _timeout(self, failures: Sequence[Failure], iterations: int) -> dict[str, float]:
-        """A test that is quick on one thread need not be waited for as long as its group allows."""
+        """A shorter timeout for tests that are known to be quick on one thread."""
         if not all(key_of(failure) in self._seconds_alone for failure in failures):
             return {}
-        seconds = max(self._seconds_alone[key_of(one)] for one in failures)
+        seconds = max(self._seconds_alone[key_of(failure)] for failure in failures)
         seconds = max(seconds, *map(self.seconds_of, failures))
         enough = _LEAST_TIMEOUT + _TIMEOUT_FACTOR * seconds * iterations
         allowed = self.group(failures[0]).timeout
@@ -210,7 +210,9 @@ class TrialRunner:
         for entry in (test, entries.get(module_of(wanted))):
             if entry and entry["outcome"] == "skipped":
                 return CannotRun(f"it is skipped: {entry.get('message', '')}")
-        problems = [one["message"] for one in cell.get("problems", []) if not one.get("derived")]
+        problems = [
+            problem["message"] for problem in cell.get("problems", []) if not problem.get("derived")
+        ]
         if test is None and not problems:
             # A module that imports has no entry of its own; one that does not stands for its tests.
             return module_of(wanted) in entries and entries[module_of(wanted)]["outcome"] in FAILING

@@ -103,7 +103,7 @@ def errors_of(item: pytest.Item, call: pytest.CallInfo[None]) -> list[BaseExcept
 
 
 class KnownFailures:
-    """`[[xfail]]`. The supervisor has already dropped the rules for other cells and machines."""
+    """Turns the failures that `[[xfail]]` rules of this cell expect into xfails."""
 
     def __init__(self, link: Link) -> None:
         self._rules = link.config["xfail"]
@@ -171,7 +171,9 @@ class Results:
         if self._torn_down:
             # A retry on its own would not meet another test's fixture, and so would prove nothing.
             is_anothers = not self._torn_down.issubset(getattr(item, "fixturenames", ()))
-            if is_anothers and any(one.failed and one.when == "teardown" for one in reports):
+            if is_anothers and any(
+                report.failed and report.when == "teardown" for report in reports
+            ):
                 results[-1]["final"] = True
             self._torn_down.clear()
         return results
@@ -239,5 +241,5 @@ def _subtests(reports: list[pytest.TestReport]) -> list[Subtest]:
     subtests = [report for report in reports if _is_subtest(report)]
     if len(subtests) > _MAX_SUBTESTS:
         subtests = sorted(subtests, key=lambda report: report.passed)[:_MAX_SUBTESTS]
-    named = ((one.head_line or "", *_outcome(one)) for one in subtests)
+    named = ((report.head_line or "", *_outcome(report)) for report in subtests)
     return [{"name": name, "outcome": outcome, "message": text} for name, outcome, text in named]

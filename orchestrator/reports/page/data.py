@@ -28,7 +28,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def _json(value: Any) -> str:
-    """Without a `<`, no text can close the script element or open a comment in it."""
+    """Encode JSON without a `<`, so that no text can close the script element."""
     return _encode(value).replace("<", "\\u003c")
 
 
@@ -47,13 +47,13 @@ def _milliseconds(seconds: float, digits: int | None = None) -> float:
 
 
 def _safe_link(path: str) -> str:
-    """A record may come from anywhere, so a link must stay inside the report's folder."""
+    """The path, or nothing if it leaves the report's folder. A record may come from anywhere."""
     is_plain = path.isprintable() and ":" not in path and "\\" not in path
     return path if is_plain and not {"", ".."} & set(path.split("/")) else ""
 
 
 def _causes(record: Record) -> list[dict[str, Any]]:
-    """Cells and results go by their positions in the record."""
+    """Pack the causes, with cells and results given by their positions in the record."""
     cells = record["cells"]
     cell_positions = {cell["id"]: position for position, cell in enumerate(cells)}
     positions = {
@@ -92,7 +92,7 @@ def _scope(cell: Cell) -> str:
 
 
 def _group_without_gpu(cell: Cell, group: str) -> dict[str, Any]:
-    """Nothing was imported for it, so the record may have its modules under another group."""
+    """Describe a group that had no GPU. Its modules may be filed under another group."""
     settings = summary.group_settings(cell, group)
     selectors = {key: settings[key] for key in ("paths", "markers", "uses") if key in settings}
     note = f"Group {group} did not run: {summary.why_no_gpu(cell)}."
@@ -128,7 +128,8 @@ def _tables(cell: Cell) -> dict[str, dict[str, str]]:
 def _notes(result: Result) -> dict[str, str]:
     copies = result.get("failed_copies")
     subtests = (
-        f"{one['outcome']} {one['name']} {one['message']}" for one in result.get("subtests", [])
+        f"{subtest['outcome']} {subtest['name']} {subtest['message']}"
+        for subtest in result.get("subtests", [])
     )
     return {
         "diagnosis": result["diagnosis"]["text"] if "diagnosis" in result else "",
@@ -182,7 +183,12 @@ class _Packer:
             on_failure = _notes_on_failure(cell, test) if is_red else {}
             row.append(self._numbered({**_notes(test), **on_failure}))
             if attempts := test.get("attempts"):
-                row.append([[*self._result(one), self._numbered(_notes(one))] for one in attempts])
+                row.append(
+                    [
+                        [*self._result(attempt), self._numbered(_notes(attempt))]
+                        for attempt in attempts
+                    ]
+                )
         return row
 
     def _worker(self, worker: Worker) -> dict[str, Any]:
@@ -213,12 +219,12 @@ class _Packer:
             ],
             "setup": [
                 [
-                    shell_words(one["run"]),
-                    one["outcome"],
-                    _milliseconds(one["seconds"]),
-                    one["output"],
+                    shell_words(step["run"]),
+                    step["outcome"],
+                    _milliseconds(step["seconds"]),
+                    step["output"],
                 ]
-                for one in cell.get("setup", [])
+                for step in cell.get("setup", [])
             ],
             "fromPytest": "\n".join(summary.pytest_lines(cell)),
             "notices": cell.get("notices", []),

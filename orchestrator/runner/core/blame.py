@@ -1,4 +1,4 @@
-"""Whom a worker's death or hang blames, and in what words."""
+"""Decide what to blame for a worker's death or hang, and put it into words."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Blame(NamedTuple):
 def blame(
     doing: Doing, end: WorkerExited, timeout: str | None, failures: str, who: str = "a worker"
 ) -> Blame:
-    """`timeout` describes the limit that was passed; `failures` is what the test had reported."""
+    """Blame a worker's abnormal end on what it was doing.
+
+    `timeout` describes the limit that was passed; `failures` is what the test had reported.
+    """
     why = timeout or end.status.text
     log = _OWN_FRAMES.sub("", end.log).strip()
     if end.report and doing == "test":

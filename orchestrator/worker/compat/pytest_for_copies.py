@@ -59,7 +59,7 @@ def route_fixtures_through(config: pytest.Config, maker: Maker) -> None:
 
 
 def lock_temporary_folders(config: pytest.Config) -> None:
-    """`tmp_path_factory` makes its base on first use, and numbers folders, without a lock."""
+    """Put a lock around `tmp_path_factory`, which makes and numbers folders without one."""
     lock = threading.RLock()
 
     def locked(method: Callable[..., object]) -> Callable[..., object]:
@@ -101,7 +101,7 @@ def is_single_use(item: pytest.Item, name: str) -> bool:
 
 
 def is_parameter(definition: Definition) -> bool:
-    """pytest passes each plain parameter through a fixture of its own making."""
+    """Whether this is the fixture that pytest makes to pass a plain parameter."""
     return getattr(definition.func, "__name__", "") == "get_direct_param_fixture_func"
 
 
@@ -111,7 +111,7 @@ def wraps_setup_methods(fixture: str) -> bool:
 
 
 def lasts_one_test(item: pytest.Item, definition: Definition) -> bool:
-    """`parametrize(..., scope=...)` can widen a fixture's own scope."""
+    """Whether a fixture has function scope, which `parametrize(scope=...)` can widen."""
     widened = getattr(getattr(item, "callspec", None), "_arg2scope", {}).get(definition.argname)
     return definition.scope == "function" and (widened is None or widened.value == "function")
 
@@ -165,7 +165,7 @@ def twin_of_item(item: pytest.Function, parameters: Mapping[str, object]) -> pyt
 
 
 def release_twin(twin: pytest.Function) -> None:
-    """Fixtures of wider scope keep the twin alive, so it must not keep the test's values."""
+    """Drop the test's values from a twin, which fixtures of wider scope keep alive."""
     for name in ("funcargs", "_request", "_instance", "_excinfo"):
         vars(twin)[name] = None
 
@@ -180,7 +180,7 @@ def is_inherited(note: object) -> bool:
 
 
 def is_unittest(item: pytest.Item) -> bool:
-    """Such an item's `runtest` also calls `setUp` and `tearDown`, and keeps their errors."""
+    """Whether the item is a `TestCase` method, whose `runtest` calls `setUp` and `tearDown`."""
     return hasattr(item, "_addexcinfo")
 
 
@@ -189,5 +189,5 @@ def take_unittest_errors(item: pytest.Item) -> list[BaseException]:
 
 
 def give_unittest_errors(item: pytest.Item, errors: Sequence[BaseException]) -> None:
-    """pytest reports the first as the test's, and the second as its teardown's."""
+    """Set the errors that pytest reports: the first for the test, the second for its teardown."""
     vars(item)["_excinfo"] = [pytest.ExceptionInfo.from_exception(error) for error in errors]

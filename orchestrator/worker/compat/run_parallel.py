@@ -47,11 +47,11 @@ class RunParallel:
 
     @property
     def unsafe_fixtures(self) -> Collection[str]:
-        """Its own list, with the suite's `thread_unsafe_fixtures`."""
+        """The fixtures that the plugin and the suite's `thread_unsafe_fixtures` call unsafe."""
         return frozenset(self._plugin.unsafe_fixtures)
 
     def decide(self, written: dict[Any, Test | None]) -> None:
-        """Have it judge each item by the test as it was written, whatever wraps that by now."""
+        """Have the plugin judge each item by the test as written, whatever wraps that by now."""
         stand_in = functools.cache(_stand_in)  # one for all parameters keeps the scan cached
         for item, test in written.items():
             if test is None:
@@ -79,7 +79,7 @@ class RunParallel:
         return int(marker.args[0] if marker else item.config.option.iterations)
 
     def override_markers(self, item: pytest.Item, iterations: int) -> None:
-        """Make its fixtures, such as `num_parallel_threads`, say that the test has one thread."""
+        """Make the plugin's fixtures, such as `num_parallel_threads`, report one thread."""
         if self._count_markers and any(mark.name in _MARKERS for mark in item.iter_markers()):
             for name in self._count_markers:
                 item.add_marker(getattr(pytest.mark, name)(1), append=False)
@@ -87,6 +87,6 @@ class RunParallel:
 
 
 def _stand_in(test: Test) -> Test:
-    """The scan for unsafe calls reads a function's source and globals. A decorator hides both."""
+    """A function with the test's source and globals, which a decorator hides from the scan."""
     namespace = getattr(inspect.unwrap(test), "__globals__", {})
     return functools.update_wrapper(types.FunctionType((lambda: None).__code__, namespace), test)

@@ -56,7 +56,7 @@ _READERS: dict[str, Callable[[Any, int], Iterator[Holding]]] = {
 
 
 def holdings(device: int) -> list[Holding]:
-    """One for each library that uses the device, whose context must be current."""
+    """What each library holds of the device, whose context must be current."""
     found: list[Holding] = []
     for name, read in _READERS.items():
         if module := sys.modules.get(name):

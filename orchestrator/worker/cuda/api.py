@@ -67,7 +67,7 @@ class Driver:
             raise DriverError(code, text.value.decode() if text.value else f"CUDA error {code}")
 
     def _get(self, kind: Any, name: str, *arguments: object) -> int:
-        """For the many calls whose first parameter receives the result."""
+        """Make a call whose first parameter receives the result, and return that."""
         result = kind()
         self.call(name, byref(result), *arguments)
         return int(result.value or 0)

@@ -1,4 +1,4 @@
-"""From the state behind an out-of-memory error to one verdict. Pure."""
+"""Turn the state behind an out-of-memory error into one verdict, with no side effects."""
 
 from __future__ import annotations
 

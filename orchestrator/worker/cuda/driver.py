@@ -45,7 +45,7 @@ class _Finder:
         return self._driver
 
     def _may_have_been_loaded(self) -> bool:
-        """A look that fails searches the disk. Loading a library changes the address space."""
+        """Whether the address space has changed since the last look, which searches the disk."""
         before, self._mapped_at_last_look = self._mapped_at_last_look, this_process.address_space()
         return self._mapped_at_last_look != before or sys.platform == "win32"
 

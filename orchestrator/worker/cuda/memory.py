@@ -32,7 +32,9 @@ class DeviceMemory(NamedTuple):
 
     def looks_like(self, other: DeviceMemory) -> bool:
         """Whether nothing but `free` could show that memory was taken in between."""
-        ours, theirs = ((one.devices, one.reserved, one.in_pools) for one in (self, other))
+        ours, theirs = (
+            (reading.devices, reading.reserved, reading.in_pools) for reading in (self, other)
+        )
         return ours == theirs and abs(self.mapped - other.mapped) < WORTH_NAMING / 2
 
     def taken_since(self, earlier: DeviceMemory) -> int:
@@ -57,7 +59,7 @@ class Gauge:
         self._quiet_until = 0.0
 
     def read(self, default_pools: Container[int], *, may_be_old: bool) -> DeviceMemory:
-        """`default_pools` are the devices whose default pool can be looked up at no cost."""
+        """Take a reading. `default_pools` are the devices whose default pool is free to look up."""
         cuda = driver.initialised()
         if cuda is None:
             return DeviceMemory()
@@ -74,7 +76,7 @@ class Gauge:
 
 
 def _each_device(cuda: Driver) -> Generator[int]:
-    """With a context of it current."""
+    """Go through the devices in use, each with one of its contexts current."""
     seen = set()
     with contextlib.closing(cuda.each_context()) as each:
         for _ in each:

@@ -1,4 +1,4 @@
-"""How each library says that the device is out of memory. Pure."""
+"""Recognise each library's out-of-memory error, and read the size that it asked for."""
 
 from __future__ import annotations
 

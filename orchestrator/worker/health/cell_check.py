@@ -1,4 +1,4 @@
-"""Measure the cell from the inside, and hold it to its name."""
+"""Measure the cell from the inside, and check that it is what its name says."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class CellCheck:
         return False
 
     def _watch_extension_modules(self) -> None:
-        """Python's own warning names the module too, but warning filters can drop it."""
+        """Note which extension turns the GIL on. Filters can drop Python's own warning."""
         create_module = ExtensionFileLoader.create_module
 
         def watched(loader: ExtensionFileLoader, spec: ModuleSpec) -> Any:
@@ -104,7 +104,7 @@ class CellCheck:
             self._link.notice(message)
 
     def note_cuda(self, *, last: bool = False) -> None:
-        """What CUDA really ran on. Reading the memory map is too slow to do after every test."""
+        """Report what CUDA ran on, but not after every test: reading the memory map is slow."""
         has_bindings = "cuda.bindings" in sys.modules
         if has_bindings and not self._bindings_were_imported:
             self._bindings_were_imported = True

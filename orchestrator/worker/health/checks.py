@@ -50,12 +50,12 @@ class Health:
         return self._fault is not None
 
     def register(self, manager: pytest.PytestPluginManager) -> None:
-        """After the other plugins, to see failures as `[[xfail]]` leaves them."""
+        """Register after the other plugins, to see failures as `[[xfail]]` leaves them."""
         manager.register(HooksOf(self.leaks))
         manager.register(HooksOf(self.out_of_memory))
 
     def before_tests(self) -> str | None:
-        """After imports and shared teardowns. Returns why the tests need a fresh process."""
+        """Check the process after imports and shared teardowns. Returns why it must be replaced."""
         self._check_outside_tests()
         if self._fault and self._has_run_a_test:  # else a fresh one would come to the same
             return self._why_cuda_is_unfit(self._fault)
@@ -65,12 +65,12 @@ class Health:
         return None
 
     def finish(self) -> None:
-        """After the last teardown. The supervisor reads what a sanitizer reports from here on."""
+        """Check the process after the last teardown. The supervisor reads any later report."""
         if not self._fault:
             self._check_outside_tests()
 
     def _has_waited_for_a_child(self) -> bool:
-        """Since this was last asked."""
+        """Whether a child process has ended since the last call."""
         before, self._children_seconds = self._children_seconds, this_process.children_seconds()
         return self._children_seconds > before
 
@@ -83,7 +83,10 @@ class Health:
             self._link.problem(report.outside_any_test, report.text)
 
     def after_test(self, test_id: str, item: pytest.Item, result: Result) -> None:
-        """Only after teardown, since a fixture may have had a capture open or a kernel waiting."""
+        """Add faults and leaks to a result.
+
+        Call it after teardown, since a fixture may have a capture open or a kernel waiting.
+        """
 
         def collect() -> None:
             if error := collect_garbage(item):

@@ -77,13 +77,13 @@ class Leaks:
         self._baseline, self._reserved_at_baseline = readings, self.device_memory.reserved
 
     def reset(self) -> None:
-        """Start from here: what came before is no test's doing."""
+        """Take the present readings as the baseline, so that no test is blamed for them."""
         self._reservations.claim(self._address_space() - self._reservations.claimed)
         self._start_from(self._read())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
-        """What a fixture of a wider scope takes is not its first test's."""
+        """Keep what a fixture of a wider scope takes from counting against its first test."""
         if fixturedef.scope == "function" or self._is_in_wide_fixture:
             return (yield)
         before = self._read()
@@ -103,7 +103,7 @@ class Leaks:
             fixturedef.addfinalizer(lambda: self._expect_back(taken))
 
     def _expect_back(self, taken: Readings) -> None:
-        """Just before such a fixture's teardown, which would hide its last test's leak."""
+        """Allow for what a wider fixture's teardown frees, which would hide a test's leak."""
         for name in self._rises(self._read()):
             self._baseline[name] -= max(0, taken.get(name, 0))
 

@@ -59,7 +59,7 @@ class Copies:
         """Let every copy see what hooks have left on the item. Here they share the item."""
 
     def call(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """Stands in for the test, on the main thread."""
+        """Run the test in all copies. pytest calls this on the main thread, in the test's place."""
         self._raised, self._returned = [], []
         try:
             if self._start_threads():
@@ -69,7 +69,7 @@ class Copies:
         return self._verdict()
 
     def _start_threads(self) -> bool:
-        """Returns whether each thread could be prepared. If not, the errors are in `_raised`."""
+        """Start and prepare the threads. Returns False on errors, which are left in `_raised`."""
         self._pool = Pool(self._threads)
         make_current = driver.context_for_threads()
         self._has_context = make_current is not None
@@ -137,7 +137,7 @@ class Copies:
         return max((error for _, error in self._raised), key=self._severity)
 
     def _note_what_is_shared(self) -> None:
-        """Now, since a teardown may take the test's instance away."""
+        """Note what the copies share, before a teardown takes the test's instance away."""
         self._shared = shared_by_copies(self._item, is_per_thread=False)
         self._separable = separable_in(self._item)
 
@@ -156,7 +156,7 @@ class Copies:
         return 2 if isinstance(excused, (type, tuple)) and isinstance(error, excused) else 3
 
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
-        """A copy asks for a shared fixture by name. The main thread makes it, as it does all."""
+        """Make a shared fixture that a copy asks for by name, on the main thread."""
         value = self.pool.on_main(make)
         if not self._has_context:  # the fixture may have made the first one
             make_current = self.pool.on_main(driver.context_for_threads)
@@ -169,7 +169,7 @@ class Copies:
             self.is_stuck = True
 
     def forget(self) -> None:
-        """Fixtures of wider scope may keep this object, which must not keep the test's frames."""
+        """Drop the test's frames and values, since fixtures of wider scope may keep this object."""
         self._raised, self._returned = [], []
 
     def describe(self, result: Result) -> None:

@@ -106,7 +106,7 @@ class PerThreadCopies(Copies):
             raise
 
     def remember_notes(self) -> None:
-        """What is on the item by now, the first copy may have put there for itself."""
+        """Note what is on the item by now, so that only later additions go to the twins."""
         self._notes = [dict(notes) for notes in internals.notes_on(self._item)]
 
     def pass_notes_on(self) -> None:
@@ -173,7 +173,7 @@ class PerThreadCopies(Copies):
                 raise task.error
 
     def _finish(self) -> None:
-        """The item's last finalizer. It gives a copy that was blocked the chance to clean up."""
+        """Let a copy that was blocked clean up, and end the threads. The item's last finalizer."""
         try:
             if self._pool and self._turns.is_given_up:
                 end = CLOCK[0]() + _GRACE_SECONDS
@@ -221,10 +221,11 @@ def _kind_of(error: BaseException) -> tuple[type, str]:
 
 
 class UnittestCopies(PerThreadCopies):
-    """unittest calls `setUp`, the method and `tearDown` in one go.
+    """Copies of a `unittest.TestCase` method that each have their own instance.
 
-    So each copy's thread makes that call with a stand-in for the method, in which it waits while
-    the other copies are set up, runs the real method with them, and waits for its turn to leave.
+    unittest calls `setUp`, the method and `tearDown` in one go. So each copy's thread makes that
+    call with a stand-in for the method, in which it waits while the other copies are set up, runs
+    the real method with them, and waits for its turn to leave.
     """
 
     def __init__(self, item: pytest.Function, threads: int, iterations: int) -> None:
@@ -258,7 +259,7 @@ class UnittestCopies(PerThreadCopies):
         self._gather(tasks)
 
     def _enter(self, index: int, method: Test) -> Task:
-        """Returns once the copy waits in its method, or unittest has skipped or failed it."""
+        """Start a copy, and return once it waits in its method, or was skipped or failed."""
 
         @functools.wraps(method)
         def stand_in() -> None:
@@ -288,7 +289,7 @@ class UnittestCopies(PerThreadCopies):
                 self._wait_for([task])
 
     def _gather(self, tasks: list[Task]) -> None:
-        """unittest has judged each copy. Hand pytest the worst, and an error in a `tearDown`."""
+        """Hand pytest the worst of unittest's results for the copies, and a `tearDown` error."""
         self._raised, later = [], []
         for index, task in enumerate(tasks):
             errors = internals.take_unittest_errors(self._items[index])

@@ -75,14 +75,16 @@ class Pool:
         self._inboxes[index].put(None)
 
     def exit_if_forked(self, error: BaseException | None) -> None:
-        """A child that a test forked has no main thread to report to, so its status must do."""
+        """End the process if it is a child that a test forked: it has no main thread to tell."""
         if getpid() != self._pid:
             code = error.code if isinstance(error, SystemExit) else error
             _exit(code if isinstance(code, int) else int(code is not None))
 
     def submit(self, index: int, function: Callable[[], object]) -> Task:
         task = Task(function)
-        self._unfinished[index] = [one for one in self._unfinished[index] if not one.is_done]
+        self._unfinished[index] = [
+            earlier for earlier in self._unfinished[index] if not earlier.is_done
+        ]
         self._unfinished[index].append(task)
         self._inboxes[index].put(task)
         return task
@@ -94,7 +96,7 @@ class Pool:
         self._for_main.put(None)
 
     def wait(self, is_over: Callable[[], bool]) -> None:
-        """On the main thread. `is_over` is asked several times a second, and may raise."""
+        """Work for the copies on the main thread until `is_over`, which is polled and may raise."""
         while not is_over():
             work = None
             with contextlib.suppress(Empty):
@@ -103,7 +105,7 @@ class Pool:
                 work()
 
     def on_main(self, function: Callable[[], object]) -> object:
-        """From a copy's thread: have the main thread make a call."""
+        """Have the main thread make a call for the calling copy, and return its result."""
         task = Task(function)
         finished: SimpleQueue[None] = SimpleQueue()
 

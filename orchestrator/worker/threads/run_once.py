@@ -43,7 +43,9 @@ def _asked_for_by_name(item: pytest.Item, written: Any) -> Iterator[str]:
     code = _code_of(written)
     if "getfixturevalue" not in getattr(code, "co_names", ()):
         return
-    names = [one for one in (*code.co_consts, *parameters_of(item).values()) if type(one) is str]
+    names = [
+        value for value in (*code.co_consts, *parameters_of(item).values()) if type(value) is str
+    ]
     for name in names:  # grows
         for definition in definitions_of(item, name):
             yield name

@@ -27,14 +27,14 @@ _HARMLESS = frozenset(
 
 
 def can_be_per_thread(item: pytest.Item, definition: Definition) -> bool:
-    """pytest-run-parallel's own fixtures, such as `thread_comp`, are there to be shared."""
+    """Whether each copy can have its own. The plugin's, such as `thread_comp`, are shared."""
     if package_of(definition) == run_parallel.PACKAGE:
         return definition.argname == "thread_index"
     return lasts_one_test(item, definition)
 
 
 def fixtures_used(item: pytest.Item) -> list[str]:
-    """The names by which a group's `uses` could take this test, less pytest's own making."""
+    """The fixtures by which a group's `uses` could take this test, without pytest's own."""
     return [
         name
         for name in getattr(item, "fixturenames", ())
@@ -84,7 +84,7 @@ def for_iteration(kwargs: dict[str, Any], iteration: int, folder: str | None) ->
 
 
 def own_parameters(parameters: Mapping[str, object]) -> dict[str, object]:
-    """New lists, dicts and sets, at any depth, around the same other objects.
+    """Copy the lists, dicts and sets in a test's parameters at any depth, and nothing else.
 
     Parameters that were one object still are, since a test may compare them with `is`.
     """

@@ -49,7 +49,7 @@ class Turns:
         self.is_given_up = False
 
     def take(self, step: Step, action: Callable[[], object]) -> object:
-        """In a copy's thread."""
+        """Run a step in a copy's thread, once no other copy is in one."""
         with self._lock:
             self._unwind_if_given_up()
             self.begin(step)
@@ -75,7 +75,7 @@ class Turns:
             raise GivenUp
 
     def fail_if_blocked(self) -> None:
-        """On the main thread, while it waits."""
+        """Fail the test if a step takes far longer than it did in the first copy."""
         for step, began in self._under_way[-1:]:
             first, waited = self._first_took.get(step.code), CLOCK[0]() - began
             if first is not None and waited > _PATIENCE_SECONDS + _PATIENCE_FACTOR * first:
