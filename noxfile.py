@@ -1,6 +1,8 @@
 """The matrices of matrices/, and this project's own checks."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import nox
 
@@ -13,13 +15,14 @@ nox.options.reuse_venv = "yes"
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 # One more than there are CPUs, since many tests wait for a process.
 PYTEST = ["pytest", "-n", str(available_cpus() + 1), "--dist", "worksteal"]
+UPSTREAM = ("pytest", "pytest-run-parallel", "pytest-xdist", "nox", "uv")
 
 orchestrator.register()
 
 
-def install(session, *groups):
+def install(session, *groups, options=()):
     wanted = nox.project.dependency_groups(PYPROJECT, *groups)
-    session.install("--editable", ".", *wanted, env={"UV_COMPILE_BYTECODE": "1"})
+    session.install(*options, "--editable", ".", *wanted, env={"UV_COMPILE_BYTECODE": "1"})
 
 
 @nox.session
@@ -34,6 +37,23 @@ def integration(session):
     """The slower tests: real compilers, browsers, CI engines and earlier releases."""
     install(session, "test", "lint")
     session.run(*PYTEST, "tests/integration", *session.posargs)
+
+
+@nox.session(default=False, venv_backend="uv")
+def upstream(session):
+    """The tests on the newest releases and pre-releases of pytest, its plugins, nox and uv."""
+    with tempfile.TemporaryDirectory() as folder:
+        # An override replaces every bound on its package, ours and the cells' too.
+        overrides = Path(folder, "overrides.txt")
+        overrides.write_text("".join(f"{name}\n" for name in UPSTREAM))
+        session.env["UV_OVERRIDE"] = session.env["UPSTREAM_PINS"] = str(overrides)
+        install(session, "test", options=["--upgrade", "--prerelease=allow"])
+        if installed := session.run("uv", "pip", "freeze", "--quiet", silent=True):
+            # The cells that the tests make inherit the variable, and get just these versions.
+            pins = [pin for pin in installed.split() if pin.partition("==")[0] in UPSTREAM]
+            overrides.write_text("\n".join(pins))
+            session.log(" ".join(pins))
+        session.run(*PYTEST, *session.posargs)
 
 
 @nox.session(default=False)
