@@ -1,6 +1,11 @@
 """one test in a cell that is already built"""
 
-from benchmarks.bench import NOX, NOXFILE, ORCHESTRATOR, show_all, show_ratio
+import shutil
+
+from benchmarks.bench import NOX, NOXFILE, ORCHESTRATOR, fastest, show_all, show_ratio
+
+FIRST = "orchestrator run, a first command"
+PEERS = ("hatch run", "nox -r", "tox-uv")
 
 
 def measure(bench):
@@ -34,10 +39,17 @@ def measure(bench):
         """,
     )
     peers = bench.install("peers", "hatch", "tox-uv")
+
+    def forget_earlier_runs(name):
+        if name == FIRST:
+            for folder in ("history", "runs"):
+                shutil.rmtree(bench.root / ".orchestrator" / folder)
+
     seconds = bench.race(
         {
             "bare pytest": [bench.install("bare", "pytest") / "pytest"],
             "orchestrator run": [ORCHESTRATOR, "run", "m"],
+            FIRST: [ORCHESTRATOR, "run", "m"],
             "nox -s": [NOX, "-s", "m"],
             "nox's own start": [NOX, "-f", "peer.py", "-s", "nothing"],
             "hatch run": [peers / "hatch", "run", "pytest"],
@@ -45,7 +57,11 @@ def measure(bench):
             "tox-uv": [peers / "tox", "-e", "t"],
         },
         rounds=21,
+        before=forget_earlier_runs,
     )
     show_all(seconds, "bare pytest")
     net = [a - b for a, b in zip(seconds["nox -s"], seconds["nox's own start"], strict=True)]
     show_ratio("nox -s less nox's own start", net, "bare pytest", seconds["bare pytest"])
+    best = fastest(seconds, PEERS)
+    for name in ("orchestrator run", FIRST, "nox -s"):
+        show_ratio(name, seconds[name], f"{best}, the fastest peer", seconds[best])
