@@ -18,10 +18,11 @@ from orchestrator.matrix.model import Cell, Group
 from orchestrator.protocol.choices import Sanitizer
 from orchestrator.protocol.sanitizer_logs import (
     DEVICE_TOOLS,
+    INSTRUMENTATION,
     LOG_NAME,
     Logs,
     Report,
-    is_instrumented,
+    dynamic_symbols,
     parse,
 )
 
@@ -45,7 +46,8 @@ _RUNTIMES: dict[Sanitizer, _Runtime] = {
     "thread": _Runtime("tsan", "tsan", ""),
     # Python does not free everything at exit. An abort brings Python's stack too.
     "address": _Runtime("asan", "asan", "detect_leaks=0:abort_on_error=1"),
-    "undefined": _Runtime("ubsan", "ubsan_standalone", "print_stacktrace=1"),
+    # Beside another of GCC's sanitizers, only its summary line goes to the log by itself.
+    "undefined": _Runtime("ubsan", "ubsan_standalone", "print_stacktrace=1:print_summary=1"),
 }
 
 
@@ -57,7 +59,7 @@ class Launch(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """What a worker that has ended leaves of its sanitizer."""
+    """What a worker's sanitizer logs hold after it has ended."""
 
     report: Report | None  # what the worker has not told itself
     was_loaded: bool
@@ -106,7 +108,10 @@ def _turned_on_by(flags: list[str]) -> set[str]:
 
 
 def prepare(cell: Cell, group: Group, python: Path, files: Path, env: Mapping[str, str]) -> Launch:
-    """Make the folder for the reports. Raises `CannotRun` if the sanitizer is not installed."""
+    """Return a worker's wrapper and variables, and make the folder for its sanitizer's logs.
+
+    Raises `CannotRun` if the sanitizer is not installed.
+    """
     if group.sanitizer == "none":
         return Launch(group.wrapper, dict(env))
     folder = Path(Logs(str(files)).folder).absolute()
@@ -122,12 +127,12 @@ def prepare(cell: Cell, group: Group, python: Path, files: Path, env: Mapping[st
 def terminal_variables(
     cell: Cell, group: Group, python: Path, env: Mapping[str, str]
 ) -> dict[str, str]:
-    """What a command needs to load a host sanitizer's build. The reports go to its stderr."""
+    """Return the variables that let a command load a sanitizer's build, and report on stderr."""
     return _host_variables(cell, group, python, None, env) if group.sanitizer in _RUNTIMES else {}
 
 
 def conclude(group: Group, files: Path) -> Ending:
-    """After a worker and its children have ended. The logs go, since they may hold secrets."""
+    """Read the logs of a worker that has ended, and delete them, since they may hold secrets."""
     if group.sanitizer == "none":
         return Ending(None, False)
     logs = Logs(str(files))
@@ -142,7 +147,7 @@ def conclude(group: Group, files: Path) -> Ending:
 
 
 def never_loaded(group: Group) -> str:
-    """The problem of a group that ran tests, while the sanitizer was in none of its workers."""
+    """Return the message for a group that ran tests while its sanitizer checked nothing."""
     start = f'group {group.name} has sanitizer = "{group.sanitizer}", but'
     if group.sanitizer in DEVICE_TOOLS:
         return (
@@ -151,12 +156,13 @@ def never_loaded(group: Group) -> str:
         )
     return (
         f"{start} its tests loaded no code that was built for it; "
-        f"add -fsanitize={group.sanitizer} to CFLAGS and LDFLAGS in `build-env`"
+        "set `sanitizer` at the top of the matrix, so that the package is built for it, and "
+        f"add -fsanitize={group.sanitizer} to CFLAGS, CXXFLAGS and LDFLAGS of any other build"
     )
 
 
 def _device_wrapper(group: Group, log: str, env: Mapping[str, str]) -> tuple[str, ...]:
-    """A `wrapper` that names compute-sanitizer says where it is, and gives it more options."""
+    """Add compute-sanitizer to the group's `wrapper`, or add our options where that names it."""
     wrapper = list(group.wrapper)
     named = [n for n, word in enumerate(wrapper) if Path(word).stem == _COMPUTE_SANITIZER]
     if not named:
@@ -176,7 +182,7 @@ def _device_wrapper(group: Group, log: str, env: Mapping[str, str]) -> tuple[str
 
 def _find_compute_sanitizer(group: Group, env: Mapping[str, str]) -> str:
     toolkits = [env.get("CUDA_HOME"), env.get("CUDA_PATH"), "/usr/local/cuda"]
-    folders = [env.get("PATH", ""), *(os.path.join(one, "bin") for one in toolkits if one)]
+    folders = [env.get("PATH", ""), *(os.path.join(home, "bin") for home in toolkits if home)]
     if found := shutil.which(_COMPUTE_SANITIZER, path=os.pathsep.join(folders)):
         return found
     raise CannotRun(
@@ -224,12 +230,14 @@ def _host_variables(
 
 @functools.cache
 def _is_built_for(python: Path, sanitizer: Sanitizer) -> bool:
-    return is_instrumented(str(python), sanitizer)
+    """Tell whether an interpreter brings the runtime. GCC links to it, and Clang links it in."""
+    names = (*dynamic_symbols(str(python)), *dynamic_symbols(str(python), defined=True))
+    return any(name.startswith(INSTRUMENTATION[sanitizer]) for name in names)
 
 
 @functools.cache
 def _runtime_libraries(compiler: str, path: str | None, sanitizer: Sanitizer) -> tuple[str, ...]:
-    """What an interpreter that was built without the sanitizer must load before all else."""
+    """Find the libraries to preload into an interpreter that was built without the sanitizer."""
 
     def find(name: str) -> str | None:
         command = [*compiler.split(), f"-print-file-name={name}"]

@@ -1,4 +1,4 @@
-"""A sanitizer's log files, which a worker reads after each test and the supervisor at its end.
+"""Read a sanitizer's logs: in a worker after each test, and in the supervisor at its end.
 
 The sanitizer writes into a folder of the worker's, one file for each process. The worker notes
 there how far it has read, so that each report is told once, also when the worker dies.
@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import re
+import struct
 from typing import NamedTuple
 
 from .choices import Sanitizer
@@ -26,12 +27,29 @@ INSTRUMENTATION: dict[Sanitizer, bytes] = {
 }
 LOG_NAME = "log"
 _STATE_NAME = "state.json"
+# For 32 and 64 bits: where the section headers are; a section's type, start, size and link; a
+# symbol's name, binding and section.
+_ELF_LAYOUTS = {
+    b"\x7fELF\x01": ("=32xI10xHH", "=4xI8xIII", "=I8xBxH"),
+    b"\x7fELF\x02": ("=40xQ10xHH", "=4xI16xQQI", "=IBxH16x"),
+}
+_SHT_DYNSYM, _STB_GLOBAL = 11, 1
 
 _HOST_HEADLINES = (
-    r"^(?:\S+: )?runtime error: .*",
+    r"^(?:.+: )?runtime error: .*",
     r"(?<=^SUMMARY: )\w+Sanitizer: .*",
     r"(?:(?<=WARNING: )|(?<=ERROR: )|(?<=FATAL: ))\w+Sanitizer: .*",
     r"\w+Sanitizer: CHECK failed.*",
+)
+# All that the host's sanitizers say when nothing is wrong, or when that has been reported already.
+_HOST_REMARK = re.compile(
+    r"^ThreadSanitizer: (reported \d+ warnings|Matched \d+ suppressions.*(\n\d+ \w+:.*)*)"
+    r"|^Suppressions used:(\n +\w.*)*|^[-=]+$"
+    r"|^WARNING: found \d+ unrecognized flag.*(\n +\S+)*"
+    r"|^==\d+==(WARNING: (ASan (doesn't fully support|is ignoring)|\w+Sanitizer failed to allocate)"
+    r"|Running thread \d+ was not suspended).*"
+    r"|^(False positive error reports may follow|For details see http).*",
+    re.MULTILINE,
 )
 _DEVICE_PREFIX = "========="
 # compute-sanitizer's remarks on the process as a whole, each with the lines indented below it.
@@ -61,7 +79,7 @@ class Report(NamedTuple):
 
 
 def parse(sanitizer: Sanitizer, log: str) -> Report | None:
-    """None if the text holds only remarks, such as a count of suppressions."""
+    """Return the report in a log, or None if it holds only remarks known to be harmless."""
     if sanitizer in DEVICE_TOOLS:
         log = _DEVICE_REMARK.sub("", log.replace("\r\n", "\n"))
         lines = [line.removeprefix(_DEVICE_PREFIX).removeprefix(" ") for line in log.splitlines()]
@@ -78,11 +96,14 @@ def parse(sanitizer: Sanitizer, log: str) -> Report | None:
             if "Sanitizer: " not in headline:
                 headline = f"UndefinedBehaviorSanitizer: {headline}"
             return Report(headline[:1000], bounded(log.strip()))
+    if unknown := _HOST_REMARK.sub("", log).strip():
+        headline = f"the sanitizer wrote what may be an error: {unknown.splitlines()[0]}"
+        return Report(headline[:1000], bounded(log.strip()))
     return None
 
 
 def _condensed(text: str) -> str:
-    """compute-sanitizer repeats an error for each thread of the kernel, with the whole stack."""
+    """Show each error once. compute-sanitizer repeats it for each thread, with the whole stack."""
     alike: dict[tuple[str, ...], list[str]] = {}
     for error in _IDLE_FRAMES.sub("", text).split("\n\n"):
         lines = error.splitlines()
@@ -97,7 +118,7 @@ def _condensed(text: str) -> str:
 
 
 class Logs:
-    """The folder of one worker."""
+    """The sanitizer logs of one worker and its children, and how far they have been read."""
 
     def __init__(self, files: str) -> None:
         self.folder = f"{files}.sanitizer"
@@ -135,9 +156,26 @@ class Logs:
 
 
 def is_instrumented(path: str, sanitizer: Sanitizer) -> bool:
-    """Whether a program or a library was compiled for one of the host's sanitizers."""
+    """Tell whether a program or a library was compiled for one of the host's sanitizers.
+
+    Such code imports the sanitizer's functions. A compiler's library only holds their names.
+    """
+    return any(name.startswith(INSTRUMENTATION[sanitizer]) for name in dynamic_symbols(path))
+
+
+def dynamic_symbols(path: str, *, defined: bool = False) -> list[bytes]:
+    """Return the symbols that an ELF file needs from others, or else those that it defines."""
     try:
         with Real.File(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return data.find(INSTRUMENTATION[sanitizer]) >= 0
-    except (OSError, ValueError):
-        return False
+            header, section, symbol = _ELF_LAYOUTS[data[:5]]
+            start, size, count = struct.unpack_from(header, data)
+            sections = [struct.unpack_from(section, data, start + n * size) for n in range(count)]
+            _, start, size, link = next(fields for fields in sections if fields[0] == _SHT_DYNSYM)
+            names = sections[link][1]
+            return [
+                data[names + name : data.find(b"\0", names + name)]
+                for name, info, home in struct.iter_unpack(symbol, data[start : start + size])
+                if (home != 0 if defined else home == 0 and info >> 4 == _STB_GLOBAL)
+            ]
+    except (OSError, ValueError, LookupError, StopIteration, struct.error):
+        return []

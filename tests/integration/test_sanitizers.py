@@ -6,6 +6,8 @@ import pytest
 from compiling import shared_library
 from harness import CELL, PASSING, REPOSITORY
 
+from orchestrator.protocol.sanitizer_logs import is_instrumented
+
 # The function with the fault, the start of its report, and what it does to the test.
 FAULTS = {
     "thread": ("race", "ThreadSanitizer: data race", "failed"),
@@ -116,12 +118,46 @@ def test_exec_loads_the_runtime_and_leaves_reports_on_the_terminal(project, sani
     assert result.code
 
 
-def test_one_build_with_two_sanitizers_loses_no_report(project):
-    prepare(project, "address")
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_one_build_with_two_sanitizers_loses_no_report(project, sanitizer):
+    prepare(project, sanitizer)
+    build(project, f"-fsanitize={sanitizer},undefined")
+    project.write("test_a.py", SUITE.format("overflow"))
+    tests = project.run().expect(1).tests
+    for name in ("test_guilty", "test_guilty_in_a_child"):
+        assert tests[name]["message"].startswith("UndefinedBehaviorSanitizer: ")
+        assert "faulty_extension.c:" in tests[name]["message"]
+    assert tests["test_innocent"]["outcome"] == tests["test_runs_a_shell"]["outcome"] == "passed"
+
+
+def test_groups_for_address_and_undefined_share_one_build(project):
     build(project, "-fsanitize=address,undefined")
-    project.write("test_a.py", f"import faulty\ndef test_a(): faulty.overflow()\n{PASSING}")
-    result = project.run().expect(1)
-    assert result.outcomes == {"test_a": "failed", "test_ok": "passed"}
+    project.matrix(
+        'sanitizer = "address"\ngroups.u = { paths = "test_u.py", sanitizer = "undefined" }'
+    )
+    for name in "au":
+        project.write(
+            f"test_{name}.py", f"import faulty\ndef test_{name}(): assert faulty.correct()"
+        )
+    assert project.run().expect(0).outcomes == {"test_a": "passed", "test_u": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("code", "flag", "expected"),
+    [
+        ("int f(int *p) { return *p; }", "-fsanitize=address", True),
+        ('const char *name = "__asan_init";', "-g", False),
+        ("void __asan_init(void) {}", "-g", False),
+        ("__attribute__((weak)) void __asan_init(void); void *p = __asan_init;", "-g", False),
+    ],
+)
+def test_only_code_that_needs_the_runtime_counts_as_instrumented(project, code, flag, expected):
+    source, library = project.write("a.c", code), project.root / "a.so"
+    shared_library(source, library, flag, "-s")
+    assert is_instrumented(str(library), "address") == expected
+    library.write_bytes(library.read_bytes()[:2000])
+    assert not is_instrumented(str(library), "address")
+    assert not is_instrumented(str(source), "address")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""The flags that a cell's sanitizer gives to builds."""
+"""The flags that the host's sanitizers give to builds, and the reading of their logs."""
 
 import pytest
 
 from orchestrator.machine.sanitizers import build_variables
 from orchestrator.matrix.model import make_cell
+from orchestrator.protocol.sanitizer_logs import parse
 
 STACKS = "-g -fno-omit-frame-pointer"
 
@@ -54,3 +55,23 @@ def test_checks_that_the_user_chose_are_kept_and_reach_the_other_language():
 )
 def test_groups_with_different_sanitizers_share_one_build(settings, flag):
     assert variables(settings).get("LDFLAGS") == flag
+
+
+def test_a_report_is_found_whatever_its_path_holds():
+    line = "My Projects/a: b/ext.c:3:9: runtime error: signed integer overflow"
+    assert parse("undefined", f"{line}\n").headline == f"UndefinedBehaviorSanitizer: {line}"
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "",
+        "ThreadSanitizer: reported 2 warnings\n",
+        "ThreadSanitizer: Matched 2 suppressions (pid=7):\n2 race:count\n",
+        "-----\nSuppressions used:\n  count      bytes template\n      1    24 leaky\n-----\n\n",
+        "==7==WARNING: AddressSanitizer failed to allocate 0xffffffffffff bytes\n",
+    ],
+)
+def test_a_log_is_a_report_unless_all_of_it_is_known_to_be_harmless(remark):
+    assert parse("address", remark) is None
+    assert parse("address", f"{remark}==7==a new wording\n").headline.endswith("a new wording")

@@ -1,4 +1,4 @@
-"""A worker's look at its sanitizer between tests."""
+"""Check a worker's sanitizer for new reports between tests."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from ...protocol.unpatched import Real
 from ..cuda import driver
 from ..gauges import mapped_files
 
-_RUNTIME = re.compile(r"/lib(asan|tsan|ubsan|clang_rt)[^/]*$")
 _PAUSE = 0.05
 _MOST_PAUSES = 100
 
 
 def _has_compute_sanitizer() -> bool:
-    """It comes into the process when CUDA is initialised."""
+    """Tell whether compute-sanitizer is in this process. It comes when CUDA is initialised."""
     if sys.platform == "win32":
         import ctypes
 
@@ -29,7 +28,7 @@ def _has_compute_sanitizer() -> bool:
 
 
 def _redirect_second_runtime(log: str) -> None:
-    """Beside another of GCC's sanitizers, UBSan ignores `log_path`, and its reports get lost."""
+    """Point UBSan at our log. Beside another of GCC's sanitizers, it ignores `log_path`."""
     if any(re.search(r"/lib[at]san\.so", path) for path in mapped_files()):
         import ctypes
 
@@ -47,7 +46,7 @@ class SanitizerWatch:
         _redirect_second_runtime(os.path.join(self._logs.folder, f"{LOG_NAME}-undefined"))
 
     def new_report(self) -> Report | None:
-        """Synchronize first: compute-sanitizer has written its reports when that returns."""
+        """Return what has been reported since the last call. Synchronize the GPU first."""
         if not self._logs.was_loaded and self._is_loaded():
             self._logs.was_loaded = True
             self._logs.save()
@@ -57,12 +56,12 @@ class SanitizerWatch:
     def _is_loaded(self) -> bool:
         if self._sanitizer in DEVICE_TOOLS:
             return driver.initialised() is not None and _has_compute_sanitizer()
-        new = {path for path in mapped_files() - self._examined if not _RUNTIME.search(path)}
+        new = mapped_files() - self._examined
         self._examined |= new
         return any(is_instrumented(path, self._sanitizer) for path in new)
 
     def _wait_for_whole_reports(self) -> None:
-        """A thread or a child that the test has left running may be halfway through one."""
+        """Wait until the logs stop growing: a thread or a child may be halfway through a report."""
         before: dict[str, int] = {}
         for _ in range(_MOST_PAUSES):
             if (sizes := self._logs.unread_sizes()) == before:
