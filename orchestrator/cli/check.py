@@ -15,9 +15,9 @@ from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.variables import misplaced
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.idle_groups import idle_groups
+from orchestrator.matrix.keys import json_schema
 from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
-from orchestrator.matrix.schema import json_schema
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines.jobs import batches_of, ci_settings
 from orchestrator.protocol.ids import module_of

@@ -14,16 +14,13 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.cli import shared
 from orchestrator.errors import UsageError
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import github
-from orchestrator.pipelines.check_names import CHECK_NAME, check_name_for
-
-if TYPE_CHECKING:
-    from orchestrator.pipelines.workflow import WorkflowOptions
+from orchestrator.pipelines.commands import INSTALL, Pipeline, shell_line
+from orchestrator.pipelines.workflow import CHECK_NAME, WorkflowOptions, check_name_for, workflow
 
 EXAMPLE = "orchestrator ci workflow gpu-ft --install . --out .github/workflows/gpu.yml"
 _DEFAULT_EVENTS = ("push", "pull_request", "workflow_dispatch")
@@ -130,12 +127,12 @@ def _print_matrix(selection: list[Selected], is_step_output: bool) -> None:
 
 
 def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) -> str:
-    from orchestrator.pipelines import commands, gitlab, jobs, locations, slurm, workflow, yaml_text
+    from orchestrator.pipelines import gitlab, jobs, locations, slurm, yaml_text
 
     is_slurm = args.kind == "slurm"
     if not is_slurm:
         args.install = args.install or locations.own_origin()
-    pipeline = commands.Pipeline(
+    pipeline = Pipeline(
         selection=args.selection,
         where=args.where,
         install=args.install,
@@ -151,7 +148,7 @@ def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) 
     else:
         github.matrix(selection)  # what the plan job would refuse is refused now
         slots = github.slots_of(selection)
-        body = yaml_text.dump(workflow.workflow(pipeline, _workflow_options(args), slots))
+        body = yaml_text.dump(workflow(pipeline, _workflow_options(args), slots))
     if not args.check:
         for note in _notes(selection, args):
             shared.say(f"note: {note}")
@@ -160,8 +157,6 @@ def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) 
 
 
 def _notes(selection: list[Selected], args: argparse.Namespace) -> Iterator[str]:
-    from orchestrator.pipelines.commands import INSTALL
-
     settings = [one.cell.ci for one in selection]
     if args.kind != "slurm" and not args.install:
         yield (
@@ -180,8 +175,6 @@ def _notes(selection: list[Selected], args: argparse.Namespace) -> Iterator[str]
 
 
 def _workflow_options(args: argparse.Namespace) -> WorkflowOptions:
-    from orchestrator.pipelines.workflow import WorkflowOptions
-
     args.name = args.name or check_name_for([*args.selection, *args.where], args.out or args.check)
     events = args.on or (("workflow_dispatch",) if args.cron else _DEFAULT_EVENTS)
     return WorkflowOptions(args.name, events, args.branch or (), args.cron or (), args.secret or ())
@@ -189,8 +182,6 @@ def _workflow_options(args: argparse.Namespace) -> WorkflowOptions:
 
 def _own_command(args: argparse.Namespace, *more: str) -> str:
     """The command that writes this text, the same in whatever order its options came."""
-    from orchestrator.pipelines.commands import shell_line
-
     words = ["orchestrator", "ci", args.kind, *args.selection]
     for option in ("where", *_SHAPING, *_SHAPING_A_SCRIPT, *_SHAPING_A_WORKFLOW):
         given = getattr(args, option.replace("-", "_"))

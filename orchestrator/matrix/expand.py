@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from orchestrator.matrix import axes as axis
-from orchestrator.matrix import placeholders, rows, shell_lines
-from orchestrator.matrix.keys import SETTINGS
+from orchestrator.matrix import placeholders
+from orchestrator.matrix.keys import NOT_AXES, SETTINGS
 from orchestrator.matrix.kinds import Invalid, Place, Table
 from orchestrator.matrix.layers import Layer, merged
-from orchestrator.matrix.model import Cell, Matrix, make_cell
+from orchestrator.matrix.model import Cell, Matrix, NamedRow, make_cell
 from orchestrator.matrix.strays import find_idle_keys, find_strays
 
 MAX_CELLS = 10_000
+
+
+class Row(NamedTuple):
+    """A cell-to-be: its axis values, and what the entry that it came from adds."""
+
+    axes: dict[str, str]
+    named: NamedRow | None = None
+    layer: Layer | None = None  # the entry's own `vars` and `env`
+    is_multiplied: bool = False
 
 
 class _Stack(NamedTuple):
@@ -31,14 +42,14 @@ def expand(name: str, files: list[Layer]) -> Matrix:
     )
     product = {key: values for file in files for key, values in file.table.get("axes", {}).items()}
     multiplied, included = list(_entries(files, "rows")), list(_entries(files, "include"))
-    if (size := rows.count(product, multiplied) + len(included)) > MAX_CELLS:
+    if (size := _count_rows(product, multiplied) + len(included)) > MAX_CELLS:
         place.at("axes").complain(f"{size:,} cells is past the limit of {MAX_CELLS:,}; drop values")
         return Matrix(name, description, ())
     if "python" not in product and not multiplied and (product or not included):
         place.at("axes").complain('add the python axis: [axes] with python = ["3.14t"]')
         return Matrix(name, description, ())
 
-    known = rows.axis_names(product, multiplied, included)
+    known = _axis_names(product, multiplied, included)
     excludes = {
         str(entry.place): _condition(entry.table, entry.place, known)
         for entry in _entries(files, "exclude")
@@ -53,12 +64,12 @@ def expand(name: str, files: list[Layer]) -> Matrix:
     bases = [_settings_layer(file, known) for file in files]
     doubts = find_strays(files, bases, overrides, [*multiplied, *included])
     kept, drops_a_cell = [], dict.fromkeys(excludes, False)
-    for row in rows.multiplied(product, multiplied, known):
+    for row in _multiplied_rows(product, multiplied, known):
         dropping = [where for where, rule in excludes.items() if axis.matches(row.axes, rule)]
         drops_a_cell.update(dict.fromkeys(dropping, True))
         if not dropping:
             kept.append(row)
-    kept += rows.as_written(included, known)
+    kept += [_row_of(entry, known) for entry in included]
     if not kept and not place.problems:
         place.at("exclude").complain("drops every cell; loosen it")
 
@@ -128,7 +139,7 @@ def _stack(layers: tuple[Layer, ...]) -> _Stack:
 
 
 def _cell(
-    matrix: str, row: rows.Row, layers: tuple[Layer, ...], stack: _Stack, place: Place
+    matrix: str, row: Row, layers: tuple[Layer, ...], stack: _Stack, place: Place
 ) -> Cell | None:
     settings = dict(stack.settings)
     values = placeholders.cell_values(row.axes, settings.get("vars", {}))
@@ -149,9 +160,7 @@ def _cell(
             if {"error", "reason"} <= rule.keys() and axis.matches(row.axes, rule.get("when", {}))
         ]
     try:
-        cell = make_cell(
-            rows.name_of(matrix, row.axes, row.named), matrix, row.axes, settings, layers
-        )
+        cell = make_cell(name_of(matrix, row.axes, row.named), matrix, row.axes, settings, layers)
     except Invalid as error:
         place.at("groups").complain(str(error))
         return None
@@ -159,8 +168,8 @@ def _cell(
 
 
 def _fill(text: str, values: dict[str, str]) -> str:
-    if isinstance(text, shell_lines.ShellLine):
-        return shell_lines.fill(text, values)
+    if isinstance(text, placeholders.ShellLine):
+        return placeholders.fill_shell_line(text, values)
     return placeholders.fill(text, values)
 
 
@@ -172,3 +181,54 @@ def _blame_placeholders(key: str, layers: tuple[Layer, ...], values: dict[str, s
                 _fill(text, values)
             except Invalid as error:
                 place.at(dotted).complain(str(error))
+
+
+def _count_rows(product: Table, entries: list[Layer]) -> int:
+    """How many rows `_multiplied_rows` gives, without making them."""
+    if not product:
+        return len(entries)
+    return sum(
+        math.prod(len(values) for name, values in product.items() if name not in table)
+        for table in [entry.table for entry in entries] or [{}]
+    )
+
+
+def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) -> list[str]:
+    """In the order in which they stand in a cell's id."""
+    written = [key for entry in multiplied for key in entry.table if key not in product]
+    written += [*product, *(key for entry in included for key in entry.table)]
+    names = [key for key in dict.fromkeys(written) if key not in NOT_AXES]
+    return sorted(names, key=lambda key: {"python": 0, "cuda": 1}.get(key, 2))
+
+
+def _multiplied_rows(product: Table, entries: list[Layer], names: list[str]) -> Iterator[Row]:
+    """Each entry of `rows` with each combination of the axes that it does not set itself."""
+    if product and not entries:
+        yield from map(Row, _combinations(product, {}, names))
+    for entry in entries:
+        if "python" not in entry.table and "python" not in product:
+            entry.place.complain("add the key 'python', here or under [axes]")
+        row = _row_of(entry, names)._replace(is_multiplied=True)
+        yield from (row._replace(axes=axes) for axes in _combinations(product, row.axes, names))
+
+
+def name_of(matrix: str, axes: Mapping[str, str], named: NamedRow | None) -> str:
+    parts = [matrix, named.id] if named else [matrix]
+    left_out = named.axes if named else ()
+    parts += [axis.id_part(name, value) for name, value in axes.items() if name not in left_out]
+    return "-".join(parts)
+
+
+def _combinations(product: Table, fixed: Table, names: list[str]) -> Iterator[dict[str, str]]:
+    choices = {**product, **{name: [value] for name, value in fixed.items()}}
+    order = [name for name in names if name in choices]
+    for values in itertools.product(*(choices[name] for name in order)):
+        yield dict(zip(order, values, strict=True))
+
+
+def _row_of(entry: Layer, names: list[str]) -> Row:
+    place, table = entry
+    own: Table = {key: table[key] for key in ("vars", "env") if key in table}
+    axes = {name: table[name] for name in names if name in table}
+    named = NamedRow(table["id"], tuple(axes)) if "id" in table else None
+    return Row(axes, named, Layer(place, own) if own else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any, get_args
 
@@ -251,6 +252,7 @@ def _read_axes(value: Any, place: Place) -> Table:
 
 
 _ROW_KEYS = {"id": Kind(_read_name, {"type": "string"}), "vars": _VARS, "env": ENV}
+NOT_AXES = tuple(_ROW_KEYS)
 
 
 def _read_row(value: Any, place: Place) -> Table:
@@ -320,3 +322,28 @@ MATRIX_FILE = table_of(
     },
 )
 CELL_SETTINGS = table_of(SETTINGS)
+
+
+def json_schema() -> str:
+    """Describe the matrix format for editors. schema.json holds this text."""
+    definitions: Table = {}
+
+    def with_references(value: object, key: str = "") -> object:
+        """Most keys may stand in several places, so each is described once."""
+        if isinstance(value, list):
+            return [with_references(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        table = {name: with_references(item, name) for name, item in value.items()}
+        is_described = isinstance(table.get("description"), str)
+        if is_described and definitions.setdefault(key, table) == table:
+            return {"$ref": f"#/definitions/{key}"}
+        return table
+
+    head = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "nox-orchestrator matrix",
+        **{key: with_references(value) for key, value in MATRIX_FILE.schema.items()},
+    }
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in definitions.items())
+    return f'{json.dumps(head)[:-1]}, "definitions": {{\n' + ",\n".join(lines) + "\n}}\n"

@@ -7,11 +7,17 @@ from collections.abc import Iterator, Sequence
 from orchestrator.errors import suggest
 from orchestrator.matrix import placeholders
 from orchestrator.matrix.axes import Condition
-from orchestrator.matrix.keys import ALSO_AXIS_NAMES, GROUP_DEFAULTS, SELECTORS, SETTINGS, SLID
+from orchestrator.matrix.keys import (
+    ALSO_AXIS_NAMES,
+    GROUP_DEFAULTS,
+    NOT_AXES,
+    SELECTORS,
+    SETTINGS,
+    SLID,
+)
 from orchestrator.matrix.kinds import Place, Table
 from orchestrator.matrix.layers import Layer
 from orchestrator.matrix.model import CATCH_ALL
-from orchestrator.matrix.rows import NOT_AXES
 
 ONLY_FOR_TESTS = ("threads", "iterations", "workers", "split", "isolate", "max-tests", "fixtures")
 _IN_A_ROW = "is a setting, and a row holds axes; use [[overrides]]"

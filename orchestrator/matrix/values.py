@@ -19,7 +19,7 @@ from orchestrator.matrix.kinds import (
     read_text,
     table_of,
 )
-from orchestrator.matrix.shell_lines import ShellLine
+from orchestrator.matrix.placeholders import ShellLine
 
 
 def _read_word(value: Any, place: Place) -> str:

@@ -18,6 +18,16 @@ MINUTES_WITHOUT_TESTS = 20
 # uv's cache does not notice that the source in a local folder has changed.
 UV_INSTALL = "uv tool install --python '>=3.10' --reinstall-package nox-orchestrator"
 NO_INSTALL = f"set the CI variable {INSTALL}, or generate this file with --install"
+# Without git, a record names no commit and uv cannot install from a git URL. The checkout belongs
+# to the runner's user, and git reads no repository of another user unless it is told to.
+PROVIDE_GIT = """\
+if ! command -v git >/dev/null; then
+  { apt-get update -q && apt-get install -qy --no-install-recommends git ca-certificates; } ||
+    dnf install -qy git-core || zypper -qn install git-core || apk add -q git ||
+    echo "could not install git, so the record will name no commit; add git to the image"
+fi
+[ -O . ] || git config --global --add safe.directory "$PWD" || true
+"""
 
 
 class Pipeline(NamedTuple):

@@ -1,19 +1,36 @@
-"""The value of `strategy.matrix` in a GitHub workflow."""
+"""Make the value of `strategy.matrix` for a GitHub workflow.
+
+All jobs of a workflow share one list of steps, and GitHub must find each action's name written in
+the file. So the file has a slot for every step of `ci.download` and `ci.before` that any job has,
+and a job's entry in the matrix fills those that it needs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, suggest
 from orchestrator.matrix.kinds import Table
+from orchestrator.matrix.model import Ci, written_in
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines import containers
-from orchestrator.pipelines.jobs import Job, batches_of, ci_settings, job_count, jobs_of
-from orchestrator.pipelines.slots import Slots, slots_for
+from orchestrator.pipelines.jobs import (
+    GITLAB_CONTAINER_KEYS,
+    Job,
+    batches_of,
+    ci_settings,
+    job_count,
+    jobs_of,
+)
 
 MAX_JOBS = 256
 SLOTS = "ORCHESTRATOR_SLOTS"  # set by a generated workflow, to the digest of its slots
 _DEFAULT_MINUTES = 360  # GitHub's own
+_GITHUB_KEYS = ("image", "credentials", "env", "ports", "volumes", "options")
+_GIVES_GPUS = re.compile(r"--gpus\b|--runtime[ =]+nvidia|--device[ =]+\S*nvidia")
 _HOSTED = {
     ("linux", "x86_64"): "ubuntu-latest",
     ("linux", "aarch64"): "ubuntu-24.04-arm",
@@ -22,6 +39,33 @@ _HOSTED = {
     ("windows", "x86_64"): "windows-latest",
     ("windows", "aarch64"): "windows-11-arm",
 }
+
+
+class Slot(NamedTuple):
+    """What the workflow must know of a step beforehand. With no action, it runs shell lines."""
+
+    action: str = ""
+    inputs: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+
+
+class Slots(NamedTuple):
+    """All the slots of one workflow."""
+
+    downloads: int
+    before: tuple[Slot, ...]
+
+    @property
+    def digest(self) -> str:
+        """The workflow holds this, so that its plan job can tell when the file is too old."""
+        return f"slots-{zlib.crc32(ascii((self.downloads, *map(tuple, self.before))).encode()):08x}"
+
+    def filled_by(self, ci: Ci) -> dict[str, Table]:
+        filled, position = {}, 0
+        for step in _steps(ci):
+            position = self.before.index(_slot_of(step), position) + 1
+            filled[key_of(position)] = step
+        return filled
 
 
 def slots_of(selection: Sequence[Selected]) -> Slots:
@@ -54,7 +98,7 @@ def _entry(job: Job, slots: Slots) -> Table:
     if job.vars:
         entry["vars"] = job.vars
     if job.ci.container:
-        entry["container"] = containers.for_github(job)
+        entry["container"] = _container(job)
     if job.ci.download:
         entry["download"] = [
             {"pattern": one["pattern"], "path": one["path"]} for one in job.ci.download
@@ -62,3 +106,60 @@ def _entry(job: Job, slots: Slots) -> Table:
     if job.ci.before:
         entry["before"] = slots.filled_by(job.ci)
     return entry
+
+
+def _container(job: Job) -> Any:
+    container = job.ci.container
+    where = written_in(job.first, "ci", "container")
+    if (system := job.axes.get("os", "linux")) != "linux":
+        raise UsageError(
+            f"{where}: GitHub runs containers on Linux only; "
+            f'set ci.container = "" in an override for os = "{system}"'
+        )
+    table = dict(container) if isinstance(container, dict) else {"image": container}
+    for key in sorted(table.keys() - _GITHUB_KEYS):
+        if key not in GITLAB_CONTAINER_KEYS:
+            advice = suggest(key, (*_GITHUB_KEYS, *GITLAB_CONTAINER_KEYS))
+            raise UsageError(f"{where}: unknown key {key!r}; {advice}")
+        del table[key]
+    options = table.get("options", "")
+    if not isinstance(options, str):
+        raise UsageError(f'{where}: write `options` as one string, such as "--shm-size 16g"')
+    chooses_its_gpus = "NVIDIA_VISIBLE_DEVICES" in str(table.get("env", "")) + options
+    if job.gpus and not chooses_its_gpus and not _GIVES_GPUS.search(options):
+        return {**table, "options": f"{options} --gpus all".strip()}
+    return table if isinstance(container, dict) else container
+
+
+def key_of(position: int) -> str:
+    return f"step{position}"
+
+
+def slots_for(settings: Iterable[Ci]) -> Slots:
+    """Slots in which each job finds its own steps in its own order."""
+    downloads = 0
+    before: list[Slot] = []
+    for ci in settings:
+        downloads = max(downloads, len(ci.download))
+        position = 0
+        for slot in map(_slot_of, _steps(ci)):
+            if slot not in before[position:]:
+                before.insert(position, slot)
+            position = before.index(slot, position) + 1
+    return Slots(downloads, tuple(before))
+
+
+def _steps(ci: Ci) -> list[Table]:
+    """Lines that follow each other share a shell."""
+    steps: list[Table] = []
+    for are_lines, same in itertools.groupby(ci.before, lambda step: "run" in step):
+        if are_lines:
+            steps.append({"run": "\n".join(step["run"] for step in same)})
+        else:
+            steps += same
+    return steps
+
+
+def _slot_of(step: Table) -> Slot:
+    inputs, variables = (tuple(sorted(step.get(key, {}))) for key in ("with", "env"))
+    return Slot(step.get("uses", ""), inputs, variables)

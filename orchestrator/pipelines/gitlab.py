@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import written_in
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines import commands, containers
+from orchestrator.pipelines import commands
 from orchestrator.pipelines.commands import INSTALL, NO_INSTALL, UV_INSTALL, Pipeline
-from orchestrator.pipelines.jobs import Job, batches_of, jobs_of, labels_of
+from orchestrator.pipelines.jobs import (
+    GITLAB_CONTAINER_KEYS,
+    Job,
+    batches_of,
+    image_of,
+    jobs_of,
+    labels_of,
+)
 
 _IMAGE = "ghcr.io/astral-sh/uv:python3.13-trixie"
 _HOSTED = {
@@ -126,7 +134,7 @@ def _test(pipeline: Pipeline, job: Job) -> Table:
     if tags := labels_of(job.ci.runs_on):
         table["tags"] = tags
     if job.ci.container or system == "linux":
-        table["image"] = containers.for_gitlab(job.ci.container or _IMAGE)
+        table["image"] = _image(job.ci.container or _IMAGE)
     if job.ci.timeout_minutes:
         table["timeout"] = f"{job.ci.timeout_minutes} minutes"
     if job.ci.allow_failure:
@@ -143,7 +151,7 @@ def _test(pipeline: Pipeline, job: Job) -> Table:
         table["script"] = _powershell_script(pipeline, job)
     else:
         if job.ci.container:
-            table["before_script"] = [containers.PROVIDE_GIT, *_sh_setup(pipeline)]
+            table["before_script"] = [commands.PROVIDE_GIT, *_sh_setup(pipeline)]
         if job.shell_lines:
             table["variables"].update(_variables({commands.BEFORE: "\n".join(job.shell_lines)}))
         table["script"] = _sh_script(pipeline, job)
@@ -164,3 +172,10 @@ def _merge(pipeline: Pipeline) -> Table:
         "script": [pipeline.merge],
         "artifacts": {"when": "always", "paths": [pipeline.folder + commands.MERGED]},
     }
+
+
+def _image(container: Any) -> Any:
+    if not isinstance(container, dict):
+        return container
+    known = {key: container[key] for key in GITLAB_CONTAINER_KEYS if key in container}
+    return {"name": image_of(container), **known}

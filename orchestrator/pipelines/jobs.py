@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix import placeholders
+from orchestrator.matrix.expand import name_of
 from orchestrator.matrix.kinds import Invalid, Table
 from orchestrator.matrix.model import MAX_SHARDS, Cell, Ci, written_in
-from orchestrator.matrix.rows import name_of
 from orchestrator.matrix.selection import Selected
 
 ARTIFACT_PREFIX = "record-"
 _MAX_NAME = 120  # names become folders, and Windows allows a whole path 260 characters
 _MACHINE_AXES = ("os", "arch")
+GITLAB_CONTAINER_KEYS = ("entrypoint", "docker", "kubernetes", "pull_policy")
 
 Batch = Sequence[Selected]
 HostedRunners = Mapping[tuple[str, str], Any]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.project import FOLDER
-from orchestrator.pipelines import commands, containers, github
+from orchestrator.pipelines import commands, github
 from orchestrator.pipelines.commands import Pipeline
+from orchestrator.pipelines.github import Slot, Slots, key_of
 from orchestrator.pipelines.jobs import ARTIFACT_PREFIX
-from orchestrator.pipelines.slots import Slot, Slots, key_of
 
 _CHECKOUT = "actions/checkout@v7"
 _SETUP_UV = "astral-sh/setup-uv@v9.0.0"  # it has no moving tags
@@ -20,6 +21,13 @@ _UPLOAD = "actions/upload-artifact@v7"
 _DOWNLOAD = "actions/download-artifact@v8"
 _ALWAYS = "${{ always() }}"
 _CALL = "workflow_call"
+_CHARACTERS = r"A-Za-z0-9_ .,=()*?+/-"
+CHECK_NAME = rf"[A-Za-z0-9_][{_CHARACTERS}]{{0,99}}"
+_MAX_DETAIL = 80
+_GENERATED = re.compile(
+    r"#   orchestrator ci workflow\b.*?(?: --name '?([^'\n]+)'?)?$", re.MULTILINE
+)
+_FIRST_RELEASE_NAME = "merge"
 
 # A self-hosted runner outlives its job, so the tool goes where the runner cleans up.
 _INSTALL = f"""\
@@ -42,7 +50,7 @@ _GIT_IN_A_CONTAINER = {
     "name": "Provide git",
     "if": "${{ matrix.container }}",
     "working-directory": ".",  # the project's folder comes with the checkout
-    "run": containers.PROVIDE_GIT,
+    "run": commands.PROVIDE_GIT,
 }
 
 
@@ -243,3 +251,25 @@ def _merge(pipeline: Pipeline, options: WorkflowOptions) -> Table:
             _upload(f"{options.artifact_prefix}report", pipeline.folder + commands.MERGED),
         ],
     }
+
+
+def check_name_for(selection: Sequence[str], file: Path | None) -> str:
+    """A file keeps the name that it has: under any other, its branch would wait for ever."""
+    if file and (kept := _name_in(file)):
+        return kept
+    detail = re.sub(rf"[^{_CHARACTERS}]", "_", " ".join(selection))[:_MAX_DETAIL] or "all"
+    taken = set(map(_name_in, file.parent.glob("*.y*ml"))) if file else set()
+    name, number = f"merge ({detail})", 1
+    while name in taken:
+        number += 1
+        name = f"merge ({detail}) {number}"
+    return name
+
+
+def _name_in(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    found = _GENERATED.search(file.read_text(encoding="utf-8-sig", errors="replace"))
+    if not found:
+        return None
+    return found[1] if re.fullmatch(CHECK_NAME, found[1] or "") else _FIRST_RELEASE_NAME

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_toml
+from orchestrator.matrix.keys import json_schema
 from orchestrator.matrix.model import bind
 from orchestrator.matrix.project import load_project
-from orchestrator.matrix.schema import json_schema
 from orchestrator.matrix.selection import select
 
 AXES = '\n[axes]\npython = ["3.14", "3.14t"]\ncuda = ["12", "13.0.2"]\n'

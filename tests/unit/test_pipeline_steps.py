@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from orchestrator.cli.main import main
 from orchestrator.matrix.model import Ci
-from orchestrator.pipelines.containers import PROVIDE_GIT
-from orchestrator.pipelines.slots import key_of, slots_for
+from orchestrator.pipelines.commands import PROVIDE_GIT
+from orchestrator.pipelines.github import key_of, slots_for
 
 ONE_CELL = 'axes.python = "3.14"\n'
 
