@@ -28,7 +28,7 @@ class CannotRun(OrchestratorError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest spelling, or else what there is."""
+    """Return the end of an error message: the nearest spelling, or else the choices."""
     import difflib
 
     names = sorted(known)

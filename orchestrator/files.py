@@ -1,4 +1,4 @@
-"""Files that the product makes."""
+"""Write, name and delete the product's own files, and mark the folders that are in use."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OTHER_HOSTS_SECONDS = 2 * 24 * 3600  # their processes cannot be seen, so a mar
 
 
 def state_folder(root: Path, *parts: str) -> Path:
-    """A folder below the project's own state folder, which git ignores by itself."""
+    """Make and return a folder below the project's state folder, which git ignores."""
     folder = root.joinpath(STATE_FOLDER, *parts)
     folder.mkdir(parents=True, exist_ok=True)
     ignore = root / STATE_FOLDER / ".gitignore"
@@ -30,7 +30,7 @@ def state_folder(root: Path, *parts: str) -> Path:
 
 
 def relative(path: str | os.PathLike[str], start: str | os.PathLike[str] = os.curdir) -> str:
-    """The way to `path` with forward slashes; its whole name if it is on another drive."""
+    """Return a relative path with forward slashes, or an absolute one if it is on another drive."""
     try:
         return Path(os.path.relpath(path, start)).as_posix()
     except ValueError:
@@ -38,7 +38,7 @@ def relative(path: str | os.PathLike[str], start: str | os.PathLike[str] = os.cu
 
 
 def shell_words(words: Iterable[str]) -> str:
-    """A command for people to paste into this system's shell."""
+    """Quote a command so that people can paste it into this system's shell."""
     if os.name == "nt":
         return " ".join(map(windows_word, words))
     import shlex
@@ -47,7 +47,7 @@ def shell_words(words: Iterable[str]) -> str:
 
 
 def windows_word(word: str) -> str:
-    """Quoted for both cmd and PowerShell, or for PowerShell where no spelling suits both."""
+    """Quote a word for both cmd and PowerShell, or for PowerShell if no spelling suits both."""
     # PowerShell splits `-p.x` and `-p:x`, but not `--p=a.x`.
     if re.fullmatch(r"[\w./:\\=+-]+", word) and not re.match(r"-[^-].*[.:]", word):
         return word
@@ -58,7 +58,7 @@ def windows_word(word: str) -> str:
 
 
 def _once_free(change: Callable[[], object]) -> None:
-    """Windows refuses to replace or delete a file that is open, as in a virus scanner. So wait."""
+    """Retry a change to a file that Windows refuses while, say, a virus scanner has it open."""
     deadline = time.monotonic() + _BUSY_FILE_SECONDS
     while True:
         try:
@@ -94,7 +94,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json_table(path: Path) -> dict[str, Any]:
-    """State that can be worked out again: a missing or damaged file counts as empty."""
+    """Read state that can be worked out again. A missing or damaged file counts as empty."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -46,7 +46,7 @@ def _missing_paths(cell: Cell, root: Path) -> Iterator[str]:
 
 
 def _idle_excludes(project: Project) -> Iterator[str]:
-    """A base's `exclude` is of use if it drops a cell of any matrix that extends the base."""
+    """Report each `exclude` that drops no cell of any matrix that has or inherits it."""
     rules = [rule for matrix in project.matrices for rule in matrix.excludes.items()]
     for where, _ in rules:
         if (where, True) not in rules:
@@ -76,7 +76,7 @@ def _bad_installs(cell: Cell, root: Path) -> Iterator[str]:
 
 
 def _batches_split_by_steps(project: Project) -> Iterator[str]:
-    """Steps act on a whole job, so cells that differ in them cannot share one."""
+    """Report cells of one batch that cannot share a job, because their CI steps differ."""
     cells = {cell.id: cell for cell in project.cells if cell.ci.batch}
     without_steps = [
         Selected(cell._replace(ci=cell.ci._replace(download=(), before=())), ())
@@ -84,7 +84,8 @@ def _batches_split_by_steps(project: Project) -> Iterator[str]:
     ]
     for first, *others in batches_of(without_steps):
         own = cells[first.cell.id]
-        if other := next((one.cell.id for one in others if cells[one.cell.id].ci != own.ci), None):
+        ids = (selected.cell.id for selected in others)
+        if other := next((name for name in ids if cells[name].ci != own.ci), None):
             yield (
                 f"{written_in(own, 'ci', 'batch')}: {own.id} and {other} get separate jobs, "
                 "because they differ in ci.download or ci.before; give both all the steps"
@@ -93,7 +94,7 @@ def _batches_split_by_steps(project: Project) -> Iterator[str]:
 
 
 def _is_about_a_download(message: str, cell: Cell, root: Path) -> bool:
-    paths = (posixpath.normpath(one.get("path", ".")) for one in cell.ci.download)
+    paths = (posixpath.normpath(download.get("path", ".")) for download in cell.ci.download)
     return any(f": {path}" in message and not os.path.exists(root / path) for path in paths)
 
 
@@ -131,7 +132,7 @@ def execute(args: argparse.Namespace) -> int:
             else:
                 problems.append(text)
     problems += [text for cell in by_ci.values() for text in _bad_ci(cell)]
-    doubts += [f"matrices/{one.matrix}.toml: {text}" for one in cells for text in misplaced(one)]
+    doubts += [f"matrices/{cell.matrix}.toml: {text}" for cell in cells for text in misplaced(cell)]
     problems += _idle_excludes(project)
     for text, is_mistake in idle_groups(cells, project.root):
         (problems if is_mistake else doubts).append(text)
@@ -140,5 +141,5 @@ def execute(args: argparse.Namespace) -> int:
         shared.say(f"warning: {doubt}")
     if problems:
         raise UsageError(*dict.fromkeys(problems))
-    shared.say(f"ok: {len(cells)} cells in {', '.join(one.name for one in project.matrices)}")
+    shared.say(f"ok: {len(cells)} cells in {', '.join(matrix.name for matrix in project.matrices)}")
     return 0

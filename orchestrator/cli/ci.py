@@ -157,7 +157,7 @@ def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) 
 
 
 def _notes(selection: list[Selected], args: argparse.Namespace) -> Iterator[str]:
-    settings = [one.cell.ci for one in selection]
+    settings = [selected.cell.ci for selected in selection]
     if args.kind != "slurm" and not args.install:
         yield (
             f"jobs install nox-orchestrator from the CI variable {INSTALL}; "
@@ -168,7 +168,7 @@ def _notes(selection: list[Selected], args: argparse.Namespace) -> Iterator[str]
         yield f"only GitHub runs the `uses` steps of ci.before: {', '.join(actions)}"
     if args.kind == "gitlab" and any(ci.download for ci in settings):
         yield "for ci.download, the trigger job must set PARENT_PIPELINE_ID: $CI_PIPELINE_ID"
-    if args.kind == "slurm" and not args.copy and any(one.cell.setup for one in selection):
+    if args.kind == "slurm" and not args.copy and any(cell.setup for cell, _, _ in selection):
         yield "cells with [[setup]] take turns in one checkout; with --copy their jobs run at once"
     if args.kind == "slurm" and any(ci.container for ci in settings):
         yield "ci.container is not used on Slurm: jobs run on the node itself"
@@ -181,7 +181,7 @@ def _workflow_options(args: argparse.Namespace) -> WorkflowOptions:
 
 
 def _own_command(args: argparse.Namespace, *more: str) -> str:
-    """The command that writes this text, the same in whatever order its options came."""
+    """Return the command that writes this file, with its options in a fixed order."""
     words = ["orchestrator", "ci", args.kind, *args.selection]
     for option in ("where", *_SHAPING, *_SHAPING_A_SCRIPT, *_SHAPING_A_WORKFLOW):
         given = getattr(args, option.replace("-", "_"))

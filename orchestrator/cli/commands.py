@@ -68,7 +68,7 @@ def _top_parser(with_options: bool) -> argparse.ArgumentParser:
 
 
 def split_at_dashes(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """What comes before the first `--`, and what follows it."""
+    """Return the words before the first `--`, and those after it."""
     end = words.index("--") if "--" in words else len(words)
     return list(words[:end]), list(words[end + 1 :])
 

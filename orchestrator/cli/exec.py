@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _give_pytest_copies(group: Group, env: dict[str, str]) -> None:
-    """Through variables, so that it also holds for a pytest that a shell or a debugger starts."""
+    """Set the variables that give the group's threads to any pytest that the command starts."""
     folder = files.WORKER_FOLDER / "threads" / "outside"
     settings = {key: getattr(group, key) for key in ("threads", "iterations", "fixtures")}
     env["ORCHESTRATOR_COPIES"] = json.dumps(settings)

@@ -47,7 +47,7 @@ def publish(
     under_nox: bool = False,
     verbose: bool = False,
 ) -> None:
-    """The files come first, but the summary is printed even if they cannot be written.
+    """Write the reports, and print the summary even if they cannot be written.
 
     `verbose` is our own -v. pytest's will not do, since many suites have -v or -q in `addopts`.
     """

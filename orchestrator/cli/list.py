@@ -25,7 +25,7 @@ def execute(args: argparse.Namespace) -> int:
         ]
         print(json.dumps(listed))
         return 0
-    width = max(len(one.cell.id) for one in selection)
+    width = max(len(selected.cell.id) for selected in selection)
     lines = []
     for cell, groups, _ in selection:
         machine = host.foreign(cell.axes)

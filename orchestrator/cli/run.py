@@ -75,7 +75,7 @@ def execute(args: argparse.Namespace) -> int:
 def run_selection(
     root: Path, selection: list[Selected], args: argparse.Namespace, under_nox: bool = False
 ) -> tuple[int, str]:
-    """Returns the exit code and the verdict."""
+    """Run the selection, write its reports, and return the exit code and the verdict."""
     jobs = _jobs(root, _for_this_machine(selection), args)
     options = _options(args)
     finished = run_with_progress(root, jobs, options, args.out)
@@ -86,7 +86,7 @@ def run_selection(
     if args.threads and not finished.record.get("interrupted"):
         from orchestrator.triage.review import review
 
-        for line in review(finished.record, (one.cell for one in selection)):
+        for line in review(finished.record, (selected.cell for selected in selection)):
             shared.say(line)
     if finished.write_error:
         raise finished.write_error
@@ -95,11 +95,11 @@ def run_selection(
 
 def _for_this_machine(selection: list[Selected]) -> list[Selected]:
     kept, others = [], []
-    for one in selection:
-        if one.named_exactly or not host.foreign(one.cell.axes):
-            kept.append(one)
+    for selected in selection:
+        if selected.named_exactly or not host.foreign(selected.cell.axes):
+            kept.append(selected)
         else:
-            others.append(one.cell.id)
+            others.append(selected.cell.id)
     if not kept:
         raise CannotRun(f"every selected cell is for another machine: {', '.join(others[:10])}")
     if others:
@@ -129,7 +129,7 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _from_root(argument: str, root: Path) -> str:
-    """A path typed in a subfolder means what it means there."""
+    """Rewrite a path that was typed in a subfolder so that it starts at the root."""
     option, equals, value = argument.partition("=")
     if option.startswith("--") and equals:
         return f"{option}={_from_root(value, root)}"
@@ -150,8 +150,8 @@ def _jobs(root: Path, selection: list[Selected], args: argparse.Namespace) -> li
     pytest_args = tuple(_from_root(argument, root) for argument in args.rest)
     only = frozenset(args.test) or None
     jobs = [
-        Job(bind(one.cell, root, os.environ), one.groups, pytest_args, only, tuple(args.test))
-        for one in selection
+        Job(bind(cell, root, os.environ), groups, pytest_args, only, tuple(args.test))
+        for cell, groups, _ in selection
     ]
     if args.threads:
         jobs = [_with_threads(job, args.threads) for job in jobs]
@@ -181,7 +181,7 @@ def _only_failed(root: Path, jobs: list[Job]) -> list[Job]:
 
 
 def _report_without_tests(finished: Finished, is_own_folder: bool, is_install: bool) -> int:
-    """For --install-only and --collect-only, which leave no record because no test ran."""
+    """Print the result of --install-only or --collect-only, and return the exit code."""
     record, code = finished.record, 0
     for cell in record["cells"]:
         tests = [test for test in cell["tests"] if test["outcome"] == "not-run"]
@@ -191,7 +191,7 @@ def _report_without_tests(finished: Finished, is_own_folder: bool, is_install: b
             if test["outcome"] in FAILING:
                 shared.say(f"error: {cell['id']}: {test['id']}\n{test.get('details', '')}")
                 code = 1
-        problems = [one for one in cell.get("problems", []) if not one.get("derived")]
+        problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
         for problem in problems:
             shared.say(f"error: {cell['id']}: {problem['message']}\n{problem.get('details', '')}")
             code = code or {"failed": 1, "usage": 2}.get(problem["kind"], 3)

@@ -22,7 +22,7 @@ def say(text: str) -> None:
 
 
 def shown(path: Path) -> str:
-    """A path as short as it can be written from here."""
+    """Return a path relative to the current folder, if it lies below that."""
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 
@@ -33,7 +33,7 @@ def positive(text: str) -> int:
 
 
 def root_here() -> Path:
-    """For commands that work from a record, whatever state the matrices are in."""
+    """Find the project's root without reading its matrices, or else take the current folder."""
     return find_root(Path.cwd()) or Path.cwd().resolve()
 
 
@@ -41,7 +41,7 @@ def _session_names(prefix: str, **_: object) -> list[str]:
     with contextlib.suppress(OrchestratorError):
         project = load_project(Path.cwd())
         groups = (f"{cell.id}-{name}" for cell in project.cells for name in cell.group_names)
-        names = [*(one.name for one in project.matrices), *(cell.id for cell in project.cells)]
+        names = [matrix.name for matrix in project.matrices] + [cell.id for cell in project.cells]
         return [name for name in (*names, *groups) if name.startswith(prefix)]
     return []
 
@@ -73,7 +73,7 @@ def selection_of(args: argparse.Namespace) -> tuple[Project, list[Selected]]:
 
 
 def add_verbose(parser: argparse.ArgumentParser) -> None:
-    """pytest's own -v, which people also type before the `--`."""
+    """Accept pytest's -v before the `--` too, since people type it there."""
     parser.add_argument("-v", dest="verbose", action="count", default=0, help="print every result")
 
 

@@ -31,14 +31,14 @@ class Gpu(NamedTuple):
 
 
 def usable_together(devices: Iterable[Gpu]) -> list[list[Gpu]]:
-    """The largest sets that one process can see, each in the order given.
+    """Return the largest sets of devices that one process can see, each in the order given.
 
     A process that sees a MIG instance sees no whole board.
     """
     sets: dict[bool, dict[str, Gpu]] = {}
     for gpu in devices:
         sets.setdefault(gpu.mig_slot is None, {}).setdefault(gpu.mig_slot or gpu.uuid, gpu)
-    return [list(one.values()) for one in sets.values()]
+    return [list(by_slot.values()) for by_slot in sets.values()]
 
 
 class Gpus(NamedTuple):
@@ -52,7 +52,7 @@ class Gpus(NamedTuple):
     def why_not(
         self, wanted: int, cuda_major: int | None, env: Mapping[str, str] | None = None
     ) -> str | None:
-        """Why a worker with the matrix's `env` cannot have its devices here, with what to do."""
+        """Say why a worker cannot have its devices here and what to do. None means it can."""
         if not self.devices:
             return self.why_none
         if cuda_major and (reason := self._why_too_old(cuda_major, env or {})):
@@ -130,7 +130,7 @@ class _Reader:
             return None
 
     def boards(self) -> dict[Gpu, list[Gpu]]:
-        """Each with its MIG instances."""
+        """Return each board with its MIG instances."""
         nvml, boards = self._nvml, {}
         for index in range(self.attempt(nvml.nvmlDeviceGetCount) or 0):
             handle = self.attempt(nvml.nvmlDeviceGetHandleByIndex, index)
@@ -194,7 +194,7 @@ def _named(
 
 
 def _in_cuda_order(boards: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
-    """NVML counts by PCI address and CUDA puts the fastest first, so unlike boards need CUDA."""
+    """Order boards as CUDA does, the fastest first. NVML orders them by PCI address."""
     if len({gpu.name for gpu in boards}) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return boards
     order = libcuda.ask(environ).uuids

@@ -12,7 +12,7 @@ from orchestrator.matrix.axes import spelled
 
 
 def platform() -> dict[str, str]:
-    """This machine's values for the `os` and `arch` axes."""
+    """Return this machine's values for the `os` and `arch` axes."""
     if sys.platform == "win32":
         machine = os.environ.get("PROCESSOR_ARCHITECTURE", "")
     else:
@@ -21,7 +21,7 @@ def platform() -> dict[str, str]:
 
 
 def foreign(axes: Mapping[str, str]) -> str | None:
-    """The machine that a cell is for, if that is not this one."""
+    """Return the os and arch that a cell is for, or None if it can run on this machine."""
     here = platform()
     if any(axes.get(axis, value) != value for axis, value in here.items()):
         return " ".join(axes[axis] for axis in here if axis in axes)
@@ -29,7 +29,7 @@ def foreign(axes: Mapping[str, str]) -> str | None:
 
 
 def available_cpus() -> int:
-    """Containers see all of their host's CPUs, so count affinity and cgroup quotas too."""
+    """Count the CPUs that affinity and cgroup quotas leave. A container sees all its host's."""
     affinity = getattr(os, "sched_getaffinity", None)
     return min([len(affinity(0)) if affinity else os.cpu_count() or 1, *cgroup_quotas()])
 
@@ -54,7 +54,7 @@ def _words(path: Path) -> list[str]:
 
 
 def common_folder() -> Path:
-    """Where all runs on this machine lease GPUs and take workers' numbers."""
+    """Return the folder where all runs on this machine lease GPUs and take workers' numbers."""
     if chosen := os.environ.get("ORCHESTRATOR_LEASES"):
         return Path(chosen)
     common = "/tmp"  # not TMPDIR, which CI runners and schedulers make private to a job

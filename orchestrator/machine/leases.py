@@ -55,11 +55,11 @@ class GpuPool:
         self.is_waiting_for_another_run = False
 
     def acquire(self, group: Group) -> Lease | None:
-        """Devices for one worker, or None for now."""
+        """Lease devices for one worker, or return None if it must wait."""
         roomy = [gpu for gpu in self._booked if self._has_room(gpu, group.gpu_memory)]
         roomy.sort(key=lambda gpu: (self._workers[gpu], -(gpu.free or 0)))
         choices = [roomy] if group.gpus == 1 else usable_together(roomy)
-        candidates = next((one for one in choices if len(one) >= group.gpus), None)
+        candidates = next((devices for devices in choices if len(devices) >= group.gpus), None)
         if candidates is None:
             return None
         taken = (self._take_alone if group.exclusive else self._take_seats)(candidates, group.gpus)

@@ -1,4 +1,4 @@
-"""Ask the CUDA driver what NVML cannot tell. A child process does, so this one never starts it."""
+"""Ask the CUDA driver what NVML cannot tell, in a child, so that this process stays free of it."""
 
 from __future__ import annotations
 

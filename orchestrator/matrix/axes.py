@@ -25,7 +25,7 @@ _VERSIONS = {
 
 
 def spelled(axis: str, value: str) -> str:
-    """A value or a glob in the one spelling that cells use."""
+    """Return a value or a glob in the spelling that cells use."""
     if axis not in BUILT_IN:
         return value
     value = value.strip().lower()
@@ -48,7 +48,7 @@ def checked_value(axis: str, written: str) -> str:
 
 
 def axis_named(written: str, known: Collection[str]) -> str:
-    """The axis that a condition means, with - and _ taken as the same."""
+    """Return the axis that a condition means, taking - and _ as the same."""
     for axis in known:
         if axis.replace("-", "_") == written.replace("-", "_"):
             return axis
@@ -66,7 +66,7 @@ def value_matches(axis: str, value: str, pattern: str) -> bool:
 
 
 def matches(values: Mapping[str, str], condition: Condition) -> bool:
-    """Whether every axis of the condition has one of its values. A missing axis never matches."""
+    """Tell whether each axis of the condition has one of its values. A missing axis has none."""
     return all(
         axis in values and any(value_matches(axis, values[axis], pattern) for pattern in patterns)
         for axis, patterns in condition.items()

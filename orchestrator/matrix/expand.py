@@ -1,4 +1,4 @@
-"""Layers to cells: the axes times `rows`, less `exclude`, plus `include`, with overrides."""
+"""Turn layers into cells: the axes times `rows`, less `exclude`, plus `include`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_CELLS = 10_000
 
 
 class Row(NamedTuple):
-    """A cell-to-be: its axis values, and what the entry that it came from adds."""
+    """The axis values of a future cell, and what its entry of `rows` or `include` adds."""
 
     axes: dict[str, str]
     named: NamedRow | None = None
@@ -35,7 +35,7 @@ class _Stack(NamedTuple):
 
 
 def expand(name: str, files: list[Layer]) -> Matrix:
-    """Problems go to the layers' list; the cells are only good if that stays empty."""
+    """Make a matrix from its files. Its cells are only good if no problem is noted in them."""
     place = files[-1].place
     description = next(
         (file.table["description"] for file in reversed(files) if "description" in file.table), ""
@@ -113,7 +113,7 @@ def _condition(table: Table, place: Place, known: Collection[str]) -> axis.Condi
 
 
 def _settings_layer(layer: Layer, known: Collection[str]) -> Layer:
-    """Only the layer's settings, with the axes that they mention checked."""
+    """Return only the layer's settings, and check the axes that they mention."""
     table = {key: value for key, value in layer.table.items() if key in SETTINGS}
     for index, rule in enumerate(table.get("xfail", [])):
         machine = rule.get("machine", {})
@@ -174,7 +174,7 @@ def _fill(text: str, values: dict[str, str]) -> str:
 
 
 def _blame_placeholders(key: str, layers: tuple[Layer, ...], values: dict[str, str]) -> None:
-    """Merging forgot which file wrote a string, so look for it again."""
+    """Report each bad placeholder at the file and key that wrote it, which merging has lost."""
     for place, table in layers:
         for dotted, text in placeholders.strings_in(table.get(key), key):
             try:
@@ -184,7 +184,7 @@ def _blame_placeholders(key: str, layers: tuple[Layer, ...], values: dict[str, s
 
 
 def _count_rows(product: Table, entries: list[Layer]) -> int:
-    """How many rows `_multiplied_rows` gives, without making them."""
+    """Count the rows that `_multiplied_rows` gives, without making them."""
     if not product:
         return len(entries)
     return sum(
@@ -194,7 +194,7 @@ def _count_rows(product: Table, entries: list[Layer]) -> int:
 
 
 def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) -> list[str]:
-    """In the order in which they stand in a cell's id."""
+    """Return the names of all axes, in the order in which they stand in a cell's id."""
     written = [key for entry in multiplied for key in entry.table if key not in product]
     written += [*product, *(key for entry in included for key in entry.table)]
     names = [key for key in dict.fromkeys(written) if key not in NOT_AXES]
@@ -202,7 +202,7 @@ def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) 
 
 
 def _multiplied_rows(product: Table, entries: list[Layer], names: list[str]) -> Iterator[Row]:
-    """Each entry of `rows` with each combination of the axes that it does not set itself."""
+    """Yield each entry of `rows` with each combination of the axes that it does not set."""
     if product and not entries:
         yield from map(Row, _combinations(product, {}, names))
     for entry in entries:

@@ -67,7 +67,7 @@ def encoding_of(data: bytes) -> str:
 
 
 def read_text(path: Path, name: str, *, any_size: bool = True) -> str:
-    """A file's text with plain line ends. `name` is what messages call it."""
+    """Read a file's text with plain line ends. `name` is what messages call it."""
     try:
         with path.open("rb") as file:
             data = file.read(-1 if any_size else MAX_BYTES + 1)
@@ -110,7 +110,7 @@ def _containers_in(value: object) -> list[object]:
 
 
 def _check_keys(text: str, name: str) -> None:
-    """Before parsing, whose time and memory grow with the square of a key's parts."""
+    """Refuse a very long key. Parsing takes time and memory by the square of a key's parts."""
     if all(len(line) <= MAX_KEY_LENGTH for line in text.split("\n")):
         return
     for token in re.finditer(_TOKEN, text, re.MULTILINE):
@@ -147,7 +147,7 @@ def _advice(text: str, error: str) -> str:
 
 def _wrong_types(value: object, shape: object, key: str) -> Iterator[str]:
     if isinstance(shape, tuple):
-        shape = next((one for one in shape if type(one) is type(value)), shape[0])
+        shape = next((choice for choice in shape if type(choice) is type(value)), shape[0])
     if isinstance(shape, dict):
         if not isinstance(value, dict):
             yield f"{key}: expected a table; write it as [{key}]"
@@ -171,7 +171,7 @@ def check_pyproject(table: Table, name: str) -> None:
 
 
 def read_pyproject(path: Path) -> Table:
-    """A pyproject.toml, or nothing where there is none. Callers share it: do not change it."""
+    """Read a pyproject.toml, which is empty if it is missing. Do not change the shared result."""
     return _parse_pyproject(read_text(path, str(path)), str(path)) if path.is_file() else {}
 
 

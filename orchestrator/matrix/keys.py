@@ -221,9 +221,10 @@ def _axis_value(axis: str) -> Kind:
 
 
 def _holds_tables(axis: str, written: Any) -> bool:
-    """No axis does, so this is the key of that name."""
+    """Tell whether a value holds tables, which makes it a misplaced setting and no axis."""
     items = written if isinstance(written, list) else [written]
-    return axis.replace("_", "-") in ALSO_AXIS_NAMES and any(isinstance(one, dict) for one in items)
+    has_table = any(isinstance(item, dict) for item in items)
+    return has_table and axis.replace("_", "-") in ALSO_AXIS_NAMES
 
 
 def _read_axes(value: Any, place: Place) -> Table:

@@ -49,7 +49,7 @@ class Kind(NamedTuple):
         return Kind(self.read, {"description": description, **self.schema})
 
     def read_or_complain(self, value: Any, place: Place) -> Any:
-        """The clean value, or None once the problem is noted, so that all are found in one go."""
+        """Return the clean value, or note the problem and return None, so that reading goes on."""
         try:
             return self.read(value, place)
         except Invalid as error:
@@ -84,7 +84,7 @@ PATH = Kind(_read_path, {"type": "string"})
 
 
 def _templated(read: Callable[[Any], Any], schema: Table) -> Kind:
-    """A typed value that may be written as a placeholder. It is read again once that is filled."""
+    """Make a kind that also takes a placeholder, and is read again once that is filled."""
 
     def read_now_or_later(value: Any, place: Place) -> Any:
         if isinstance(value, str) and re.search(r"(?<!\{)\{(?!root\})[A-Za-z_][\w-]*\}", value):
@@ -173,7 +173,7 @@ def list_of(kind: Kind) -> Kind:
 
 
 def mapping_of(kind: Kind, key_pattern: str, key_rule: str) -> Kind:
-    """A table whose keys are the user's own."""
+    """Make the kind of a table whose keys are the user's own."""
 
     def read(value: Any, place: Place) -> Table:
         if not isinstance(value, dict):
@@ -195,7 +195,7 @@ def table_of(
     required: tuple[str, ...] = (),
     misplaced: Mapping[str, str] | None = None,
 ) -> Kind:
-    """A table with fixed keys. `misplaced` holds advice for keys that belong elsewhere."""
+    """Make the kind of a table with fixed keys. `misplaced` has advice for others' keys."""
 
     def read(value: Any, place: Place) -> Table:
         if not isinstance(value, dict):

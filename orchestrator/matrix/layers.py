@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 
 
 def read_layers(path: Path, root: Path, problems: list[str]) -> list[Layer] | None:
-    """The file's bases and then the file, each once. None if one of them cannot be read."""
+    """Read a file's bases and then the file, each once. Returns None if any is unreadable."""
     layers: dict[Path, Layer] = {}
 
     def visit(file: Path, chain: tuple[Path, ...]) -> None:

@@ -192,7 +192,7 @@ def _fields(table: Table, names: tuple[str, ...]) -> Table:
 
 
 def _group_names(settings: Table) -> list[str]:
-    """In the order in which they choose tests."""
+    """Return the names of a cell's groups, in the order in which they choose tests."""
     tables = settings.get("groups", {})
     if settings.get("tests") is False:
         if commands := [name for name, own in tables.items() if own.get("command")]:
@@ -237,7 +237,7 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
 def make_cell(
     id: str, matrix: str, axes: Mapping[str, str], settings: Table, layers: tuple[Layer, ...] = ()
 ) -> Cell:
-    """A cell from validated settings. Raises `Invalid` if its groups contradict each other."""
+    """Make a cell from validated settings. Raises `Invalid` if its groups conflict."""
     plain = ("cwd", "pytest_args", "collect", "session_hooks", "gil", "missing_gpu")
     rules = settings.get("xfail", [])
     return Cell(
@@ -250,7 +250,7 @@ def make_cell(
         groups=_groups(settings, PythonVersion.parse(axes["python"]).free_threaded),
         xfail=tuple(XfailRule(**_fields(rule, XfailRule._fields)) for rule in rules),
         setup=tuple(
-            SetupStep(**_fields(one, SetupStep._fields)) for one in settings.get("setup", [])
+            SetupStep(**_fields(step, SetupStep._fields)) for step in settings.get("setup", [])
         ),
         ci=Ci(**_fields(settings.get("ci", {}), Ci._fields)),
         env=settings.get("env", {}),
@@ -262,7 +262,7 @@ def make_cell(
 def bind(
     cell: Cell, root: Path, environ: Mapping[str, str] | None, *, only_install: bool = False
 ) -> Cell:
-    """The cell as it runs here, with `{root}`, `{env:NAME}` and escapes filled in.
+    """Return the cell as it runs here, with `{root}`, `{env:NAME}` and escapes filled in.
 
     With no `environ`, `{env:NAME}` stays as it is. `settings` is never filled.
     """
@@ -281,7 +281,7 @@ def bind(
 
 
 def written_in(cell: Cell, *keys: str) -> str:
-    """The start of a message about a setting: the files that set it, and its key."""
+    """Return the start of a message about a setting: the files that set it, and its key."""
     files: dict[str, None] = {}
     for place, table in cell.layers:
         for key in keys[:-1]:
@@ -298,6 +298,6 @@ def _finished(value: Any, root: Path, environ: Mapping[str, str] | None) -> Any:
 
 
 def secrets_of(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:
-    """The values that `{env:NAME}` brings in, each with the placeholder that stands for it."""
+    """Map each value that `{env:NAME}` brings in to the placeholder that stands for it."""
     names = (name for name in placeholders.names_in(cell.settings) if name.startswith("env:"))
     return {environ[name[4:]]: f"{{{name}}}" for name in sorted(names) if name[4:] in environ}

@@ -1,4 +1,4 @@
-"""Placeholders are filled in two passes.
+"""Fill the placeholders of a matrix, in two passes.
 
 Axes and vars are filled when the matrix is read. `{root}` and `{env:NAME}` wait until a cell
 runs, so that the record holds no secret and no path of the machine that wrote it.
@@ -26,7 +26,7 @@ def key_of(name: str) -> str:
 
 
 def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Every string below a value, with its dotted key."""
+    """Yield every string below a value, with its dotted key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, dict):
@@ -53,7 +53,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def cell_values(axes: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """What a cell's placeholders stand for. A var is the default for an axis that a row omits."""
+    """Return what a cell's placeholders stand for. An axis wins over a var of its name."""
     values = {key_of(name): value for name, value in variables.items()}
     values.update((key_of(axis), escaped(value)) for axis, value in axes.items())
     values.update(zip(("cuda_major", "cuda_minor"), _cuda_parts(axes), strict=False))
@@ -65,7 +65,7 @@ def _cuda_parts(axes: Mapping[str, str]) -> list[str]:
 
 
 def fill(text: str, values: Mapping[str, str], within: tuple[str, ...] = ()) -> str:
-    """The first pass. Escapes stay, for the second."""
+    """Fill in axes and vars. Escapes stay for `finish`."""
 
     def replacement(token: re.Match[str]) -> str:
         name = token[2]
@@ -92,7 +92,7 @@ def _unknown(name: str, values: Mapping[str, str]) -> str:
 
 
 def finish(text: str, root: str, environ: Mapping[str, str] | None) -> str:
-    """The second pass. With no `environ`, `{env:NAME}` stays as it is."""
+    """Fill in `{root}`, escapes and, given an `environ`, `{env:NAME}`."""
 
     def replacement(token: re.Match[str]) -> str:
         escaped, name = token.groups()
@@ -110,7 +110,7 @@ def finish(text: str, root: str, environ: Mapping[str, str] | None) -> str:
 
 
 def escaped(text: str) -> str:
-    """Text that comes out of both passes as it went in."""
+    """Escape a text so that it comes out of both passes as it went in."""
     return re.sub(rf"\{{(?:{_NAME})\}}|\{{", lambda found: _escape(found[0]), text)
 
 
@@ -151,7 +151,7 @@ def _as_text(value: str, open_quote: str) -> str:
 
 
 def _open_quote(start_of_line: str) -> str:
-    """The quote character that the end of this text is inside of, if any."""
+    """Return the quote character that is still open at the end of this text, if any."""
     opened = [""]
     for mark in _QUOTING.findall(_COMMENT.sub("", start_of_line)):
         inside = opened[-1]

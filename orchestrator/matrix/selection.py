@@ -1,4 +1,4 @@
-"""Names, globs and `--where` to the cells and groups that they mean."""
+"""Find the cells and groups that names, globs and `--where` mean."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def select(
     where: Sequence[str] = (),
     groups: Sequence[str] = (),
 ) -> list[Selected]:
-    """The union of `names` (everything, if there is none), in the project's order, each once."""
+    """Select what any of `names` means, or everything, each once and in the project's order."""
     cells = project.cells
     chosen = {} if names else {cell.id: set(cell.group_names) for cell in cells}
     exact = set()

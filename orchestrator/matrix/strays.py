@@ -1,4 +1,4 @@
-"""Mistakes that read as valid: a setting under the wrong table, a misspelt group."""
+"""Find mistakes that read as valid: a setting under the wrong table, a misspelt group."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def find_strays(
     overrides: list[tuple[Condition, Layer]],
     rows: list[Layer],
 ) -> list[str]:
-    """Complain of the mistakes. Those that were valid in an earlier release are only returned."""
+    """Note the mistakes as problems. Return those that an earlier release took, as warnings."""
     layers = [*bases, *(layer for _, layer in overrides)]
     used = {
-        placeholders.key_of(name) for one in layers for name in placeholders.names_in(one.table)
+        placeholders.key_of(name) for layer in layers for name in placeholders.names_in(layer.table)
     }
     tested = {axis for condition, _ in overrides for axis in condition}
     doubts = []
@@ -70,7 +70,7 @@ def _named_like_settings(
 
 
 def _find_unknown_groups(bases: list[Layer], overrides: list[Layer]) -> None:
-    groups = {CATCH_ALL, *(name for one in bases for name in one.table.get("groups", {}))}
+    groups = {CATCH_ALL, *(name for base in bases for name in base.table.get("groups", {}))}
     for place, table in overrides:
         for name, group in table.get("groups", {}).items():
             if name not in groups and not group.keys() & SELECTORS:

@@ -74,24 +74,24 @@ class Pipeline(NamedTuple):
         return options
 
     def run(self, cells: str, sigil: str = "$") -> str:
-        """`cells` is how the shell splits that variable, and `sigil` how it reads one."""
+        """Return the command that runs a job. `cells` and `sigil` are in its shell's syntax."""
         options = f'--shard "{sigil}{SHARD}" --out "{RECORDS}/{sigil}{ARTIFACT}"'
         return f"orchestrator run {cells} {' '.join(self.run_options)} {options}"
 
 
 def _numbered(prefix: str, values: Sequence[str]) -> dict[str, str]:
-    """One variable a value, so that nothing has to be split."""
+    """Give each value a variable of its own, so that no shell has to split them."""
     return {f"{prefix}_{number}": value for number, value in enumerate(values, 1)}
 
 
 def require_path(path: str, advice: str) -> str:
-    """A line for any POSIX shell that ends the job if a download is not there."""
+    """Return a line for any POSIX shell that ends the job if a download is not there."""
     message = shlex.quote(f"error: ci.download: {path} is missing; {advice}")
     return f"test -e {shlex.quote(path)} || {{ printf '%s\\n' {message} >&2; exit 3; }}"
 
 
 def shell_line(words: Sequence[str]) -> str:
-    """A command to paste, as one line of ASCII that can stand in a comment."""
+    """Quote a command as one line of ASCII, which can also stand in a comment."""
     return " ".join(map(_quoted, words))
 
 

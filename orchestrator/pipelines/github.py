@@ -57,7 +57,7 @@ class Slots(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """The workflow holds this, so that its plan job can tell when the file is too old."""
+        """A checksum of the slots, by which a workflow's plan job tells that it is outdated."""
         return f"slots-{zlib.crc32(ascii((self.downloads, *map(tuple, self.before))).encode()):08x}"
 
     def filled_by(self, ci: Ci) -> dict[str, Table]:
@@ -101,7 +101,8 @@ def _entry(job: Job, slots: Slots) -> Table:
         entry["container"] = _container(job)
     if job.ci.download:
         entry["download"] = [
-            {"pattern": one["pattern"], "path": one["path"]} for one in job.ci.download
+            {"pattern": download["pattern"], "path": download["path"]}
+            for download in job.ci.download
         ]
     if job.ci.before:
         entry["before"] = slots.filled_by(job.ci)
@@ -136,7 +137,7 @@ def key_of(position: int) -> str:
 
 
 def slots_for(settings: Iterable[Ci]) -> Slots:
-    """Slots in which each job finds its own steps in its own order."""
+    """Make slots in which each job finds its own steps in its own order."""
     downloads = 0
     before: list[Slot] = []
     for ci in settings:
@@ -150,7 +151,7 @@ def slots_for(settings: Iterable[Ci]) -> Slots:
 
 
 def _steps(ci: Ci) -> list[Table]:
-    """Lines that follow each other share a shell."""
+    """Return the steps of `ci.before`, with neighbouring shell lines joined into one."""
     steps: list[Table] = []
     for are_lines, same in itertools.groupby(ci.before, lambda step: "run" in step):
         if are_lines:

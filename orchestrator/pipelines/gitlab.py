@@ -88,7 +88,7 @@ def child_pipeline(pipeline: Pipeline, selection: Sequence[Selected]) -> Table:
 
 
 def _variables(values: Mapping[str, str]) -> Table:
-    """GitLab would expand `$NAME` in a value, and `%NAME%` on Windows."""
+    """Write variables so that GitLab expands neither `$NAME` nor `%NAME%` in their values."""
     return {
         name: {"value": value, "expand": False} if "$" in value or "%" in value else value
         for name, value in values.items()
@@ -96,7 +96,7 @@ def _variables(values: Mapping[str, str]) -> Table:
 
 
 def _needs(job: Job) -> list[Table]:
-    """GitLab knows artifacts only by the job that made them, and puts them where it had them."""
+    """Return the parent's jobs to download from, since GitLab knows artifacts only by job."""
     where = written_in(job.first, "ci", "download")
     for download in job.ci.download:
         if "job" not in download and re.search(r"[*?\[{]", download["pattern"]):
@@ -104,7 +104,7 @@ def _needs(job: Job) -> list[Table]:
                 f"{where}: GitLab cannot match the glob {download['pattern']!r}; "
                 'add job = "NAME", the job of the parent pipeline that saves these files'
             )
-    names = dict.fromkeys(one.get("job", one["pattern"]) for one in job.ci.download)
+    names = dict.fromkeys(download.get("job", download["pattern"]) for download in job.ci.download)
     if len(names) > _MAX_DOWNLOADS:
         raise UsageError(
             f"{where}: GitLab fetches from {_MAX_DOWNLOADS} jobs at most; "

@@ -1,4 +1,4 @@
-"""Cells to CI jobs: `batch` joins cells and `shards` splits them. No service is assumed here."""
+"""Turn cells into jobs for any CI service: `batch` joins cells and `shards` splits them."""
 
 from __future__ import annotations
 
@@ -43,14 +43,15 @@ class Job(NamedTuple):
     @property
     def download_paths(self) -> list[str]:
         """The folders below the root that downloads must have made."""
-        return list(dict.fromkeys(one["path"] for one in self.ci.download if one["path"] != "."))
+        paths = dict.fromkeys(download["path"] for download in self.ci.download)
+        return [path for path in paths if path != "."]
 
 
 def batches_of(selection: Sequence[Selected]) -> list[Batch]:
-    """The cells that share a job, or a set of shards."""
+    """Group the cells that share a job, or a set of shards."""
     batches: dict[object, list[Selected]] = {}
-    for one in selection:
-        cell, key = one.cell, object()
+    for selected in selection:
+        cell, key = selected.cell, object()
         if batch := cell.ci.batch:
             fixed = [
                 pair
@@ -58,7 +59,7 @@ def batches_of(selection: Sequence[Selected]) -> list[Batch]:
                 if pair[0] not in batch or pair[0] in _MACHINE_AXES
             ]
             key = (cell.matrix, cell.row, repr(cell.ci), *fixed)
-        batches.setdefault(key, []).append(one)
+        batches.setdefault(key, []).append(selected)
     return list(batches.values())
 
 
@@ -69,15 +70,16 @@ def job_count(batches: Sequence[Batch]) -> int:
 def jobs_of(
     batches: Sequence[Batch], hosted: HostedRunners | None, reserved: Collection[str] = ()
 ) -> Iterator[Job]:
-    """`hosted` has the runner for each os and arch, for cells that name none.
+    """Yield a job for each shard of each batch.
 
-    No job gets a `reserved` name.
+    `hosted` has the runner for each os and arch, for cells that name none. No job gets a
+    `reserved` name.
     """
     names = set(reserved)
     artifacts: set[str] = set()
     for batch in batches:
         first = batch[0].cell
-        axes = _shared([one.cell.axes for one in batch])
+        axes = _shared([selected.cell.axes for selected in batch])
         name = first.id if len(batch) == 1 else name_of(first.matrix, axes, first.row)
         name = _claim(name, names)
         stem = ARTIFACT_PREFIX + re.sub(r"[^\w.+-]|\.$", "_", name, flags=re.ASCII)
@@ -87,11 +89,11 @@ def jobs_of(
         job = Job(
             name=name,
             artifact=stem,
-            sessions=[session for one in batch for session in one.names],
+            sessions=[session for selected in batch for session in selected.names],
             shard="1/1",
             axes=axes,
-            vars=_shared([_vars_of(one.cell) for one in batch]),
-            gpus=max(one.cell.group(group).gpus for one in batch for group in one.groups),
+            vars=_shared([_vars_of(selected.cell) for selected in batch]),
+            gpus=max(cell.group(group).gpus for cell, groups, _ in batch for group in groups),
             ci=ci,
             first=first,
         )
@@ -107,12 +109,14 @@ def jobs_of(
 def _shared(tables: Sequence[Mapping[str, str]]) -> dict[str, str]:
     first, *others = tables
     return {
-        key: value for key, value in first.items() if all(one.get(key) == value for one in others)
+        key: value
+        for key, value in first.items()
+        if all(table.get(key) == value for table in others)
     }
 
 
 def _vars_of(cell: Cell) -> dict[str, str]:
-    """What each var stands for in this cell. `{root}` and `{env:NAME}` stay as they are."""
+    """Return each var's value in this cell. `{root}` and `{env:NAME}` stay as they are."""
     written = cell.settings.get("vars", {})
     values = placeholders.cell_values(cell.axes, written)
     filled = {}
@@ -125,7 +129,7 @@ def _vars_of(cell: Cell) -> dict[str, str]:
 
 
 def _claim(wanted: str, taken: set[str]) -> str:
-    """A short name that no other has, even where case is ignored."""
+    """Take a short name that differs from all in `taken`, even where case is ignored."""
     if len(wanted) > _MAX_NAME:
         wanted = f"{wanted[: _MAX_NAME // 2 - 1]}..{wanted[1 - _MAX_NAME // 2 :]}"
     name, number = wanted, 1
@@ -137,7 +141,7 @@ def _claim(wanted: str, taken: set[str]) -> str:
 
 
 def ci_settings(cell: Cell) -> Ci:
-    """The cell's [ci] table, filled in and checked."""
+    """Return the cell's [ci] table, filled in and checked."""
     if cell.ci.shards > MAX_SHARDS:
         raise UsageError(f"{written_in(cell, 'ci', 'shards')}: write at most {MAX_SHARDS}")
     runs_on = _filled(cell, "runs-on", cell.ci.runs_on)
@@ -152,9 +156,11 @@ def ci_settings(cell: Cell) -> Ci:
             f"{written_in(cell, 'ci', 'container')}: {container!r} names no image for {cell.id}; "
             "write its name, or a table with `image`"
         )
-    download = tuple(_download(cell, one) for one in cell.ci.download)
+    download = tuple(_download(cell, download) for download in cell.ci.download)
     # Shell lines were filled when the matrix was read, and their braces are the shell's.
-    before = tuple(one if "run" in one else _filled(cell, "before", one) for one in cell.ci.before)
+    before = tuple(
+        step if "run" in step else _filled(cell, "before", step) for step in cell.ci.before
+    )
     return cell.ci._replace(runs_on=runs_on, container=container, download=download, before=before)
 
 

@@ -12,7 +12,7 @@ from orchestrator.errors import UsageError
 
 
 def folder_in_repository(root: Path) -> str:
-    """The way from the repository's top to the project's root, with a final slash; or empty."""
+    """Return the root's path within its repository, with a final slash; empty at the top."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     folder = "".join(f"{part}/" for part in root.relative_to(top).parts)
     # Both services read an artifact's path as a glob with variables, and share no escape.
@@ -25,7 +25,7 @@ def folder_in_repository(root: Path) -> str:
 
 
 def own_origin() -> str | None:
-    """The URL that this copy was installed from, if another machine can reach it.
+    """Return the URL that this copy was installed from, if another machine can reach it.
 
     A bare name is no fallback: the project is not on PyPI, so anyone could take its name there.
     """

@@ -111,7 +111,7 @@ def _merge(pipeline: Pipeline) -> str:
 
 
 def _fed(command: str, lines: Sequence[str]) -> str:
-    """The command with the lines as its standard input, which the shell leaves as they are."""
+    """Give a command these lines as its standard input, which the shell leaves as they are."""
     text, end = "\n".join(lines), "END"
     while end in text.split("\n"):
         end += "_"

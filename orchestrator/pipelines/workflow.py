@@ -65,7 +65,7 @@ class WorkflowOptions(NamedTuple):
 
     @property
     def artifact_prefix(self) -> str:
-        """The workflows that one run calls share its artifacts, so each marks its own."""
+        """What sets a called workflow's artifacts apart from the others of the same run."""
         if _CALL not in self.events:
             return ""
         words = re.findall(r"[A-Za-z0-9]+", self.check_name)
@@ -116,7 +116,7 @@ def _value(expression: str) -> str:
 
 
 def _text(value: str) -> str:
-    """GitHub would evaluate `${{` even inside quotes."""
+    """Escape `${{`, which GitHub would evaluate even inside quotes."""
     return value.replace("${{", "${{ '${{' }}")
 
 
@@ -254,7 +254,7 @@ def _merge(pipeline: Pipeline, options: WorkflowOptions) -> Table:
 
 
 def check_name_for(selection: Sequence[str], file: Path | None) -> str:
-    """A file keeps the name that it has: under any other, its branch would wait for ever."""
+    """Name the workflow's last job. A file keeps its name, which a branch's rules require."""
     if file and (kept := _name_in(file)):
         return kept
     detail = re.sub(rf"[^{_CHARACTERS}]", "_", " ".join(selection))[:_MAX_DETAIL] or "all"

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Launcher:
-    """Takes a `StartWorker`, and hands on a running process that has its config."""
+    """Starts and configures worker processes, and holds their GPUs until they end."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Launcher:
         return process
 
     def conclude(self, start: StartWorker, process: WorkerProcess) -> WorkerExited:
-        """After it has exited and its last events have been read."""
+        """Collect a worker's exit and free its GPUs. Call it after reading its last events."""
         end, logs = process.conclude(), self._facts.logs
         if start.group.sanitizer != "none":
             from orchestrator.machine import sanitizers
