@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 
 from orchestrator.errors import UsageError
 from orchestrator.protocol.ids import module_of
+from orchestrator.record.migration import migrate
 from orchestrator.record.types import FORMAT, OUTCOMES, Cell, Outcome, Problem, Record, Test
 from orchestrator.reports.junit import junit_names
 
@@ -46,6 +47,7 @@ def read_junit(path: Path, ids: dict[Names, str]) -> Record:
         cell = Cell(id=name, axes={}, verdict="passed", facts={}, packages={}, tests=[])
         cell["tests"], cell["problems"] = _tests(own, ids), _problems(own)
         record["cells"].append(cell)
+    migrate(record)  # JUnit has no place for the fields
     return record
 
 

@@ -270,3 +270,11 @@ def test_one_thread_does_with_an_older_pytest_run_parallel(project, tmp_path, ve
         """,
     )
     project.run("--", "--strict-markers").expect(0)
+
+
+def test_one_thread_does_without_pytest_run_parallel(project):
+    project.matrix("threads = 1\niterations = 2")
+    project.write("conftest.py", "def pytest_sessionfinish(): pass")
+    project.write("test_a.py", "calls = []\ndef test_twice(): calls.append(1); assert calls == [1]")
+    result = project.run("--", "-p", "no:run-parallel").expect(1)
+    assert result.tests["test_twice"]["message"].startswith("assert [1, 1] == [1]")

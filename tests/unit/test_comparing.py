@@ -131,6 +131,12 @@ def test_our_junit_file_reads_back_as_its_record(tmp_path):
     assert {test["threads"] for cell in read["cells"] for test in cell["tests"]} == {4}
 
 
+def test_a_failure_of_copies_keeps_its_bare_error_through_junit(tmp_path):
+    failure = a_test("a.py::t", "failed", message="Odd (2 of 4 copies failed)", error="Odd")
+    write_junit(a_record(a_cell(failure)), tmp_path / "junit.xml")
+    assert read_junit(tmp_path / "junit.xml", {})["cells"][0]["tests"][0]["error"] == "Odd"
+
+
 @pytest.mark.parametrize("text", ["", "<testsuite>", "<a/>", '<?xml version="1.0" encoding="x"?>'])
 def test_a_file_that_is_not_junit_is_refused(tmp_path, text):
     (tmp_path / "a.xml").write_text(text)

@@ -75,6 +75,7 @@ function pagedList(name, size, render, empty = "") {
 }
 
 function showCount(element, shown, all) {
+  element.dataset.matches = shown === all ? "" : number(shown);
   fill(element.querySelector(".count"), shown === all ? number(all) : `${number(shown)} of ${number(all)}`);
 }
 

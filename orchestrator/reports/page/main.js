@@ -33,8 +33,8 @@ function sectionLink(element) {
   const link = h("a", { href: `#at=${element.id}`, onclick });
   onRedraw(() => {
     // Under a filter, the counts say where its matches are.
-    const [shown, all] = element.querySelector(".count").textContent.split(" of ");
-    fill(link, element.dataset.title, all && h("span.count", shown));
+    const { title, matches } = element.dataset;
+    fill(link, title, matches && h("span.count", matches));
   });
   return link;
 }

@@ -90,7 +90,7 @@ function ticks(length) {
   steps.push(...[10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600].map((seconds) => seconds * 1000));
   const step = steps.find((ms) => length / ms <= 5) ?? Math.ceil(length / 5 / 3.6e6) * 3.6e6;
   return Array.from({ length: Math.ceil((0.92 * length) / step) }, (_, index) => {
-    const label = h("span", index ? duration(index * step).replace(/ 0 \w+$/, "") : "0");
+    const label = h("span", index ? duration(index * step) : "0");
     label.style.left = `${((index * step) / length) * 100}%`;
     return label;
   });
