@@ -39,7 +39,7 @@ def integration(session):
     session.run(*PYTEST, "tests/integration", *session.posargs)
 
 
-@nox.session(default=False, venv_backend="uv")
+@nox.session(default=False, venv_backend="uv", reuse_venv=False)
 def upstream(session):
     """The tests on the newest releases and pre-releases of pytest, its plugins, nox and uv."""
     with tempfile.TemporaryDirectory() as folder:
@@ -47,13 +47,15 @@ def upstream(session):
         overrides = Path(folder, "overrides.txt")
         overrides.write_text("".join(f"{name}\n" for name in UPSTREAM))
         session.env["UV_OVERRIDE"] = session.env["UPSTREAM_PINS"] = str(overrides)
-        install(session, "test", options=["--upgrade", "--prerelease=allow"])
+        install(session, "test", options=["--prerelease=allow"])
         if installed := session.run("uv", "pip", "freeze", "--quiet", silent=True):
             # The cells that the tests make inherit the variable, and get just these versions.
             pins = [pin for pin in installed.split() if pin.partition("==")[0] in UPSTREAM]
             overrides.write_text("\n".join(pins))
             session.log(" ".join(pins))
-        session.run(*PYTEST, *session.posargs)
+        # These tests ask for an older pytest, or for one that does not exist.
+        pinning = "8.4 or test_a_cell_that_cannot_be_built_does_not_stop_the_others"
+        session.run(*PYTEST, "-k", f"not ({pinning})", *session.posargs)
 
 
 @nox.session(default=False)
