@@ -27,9 +27,9 @@ from orchestrator.protocol.messages import PytestOptions
 from orchestrator.record.events import CellFields
 from orchestrator.record.journal import WORKERS, Journal
 from orchestrator.record.types import Cell, Record, Source
-from orchestrator.runner.core.advice import advice
 from orchestrator.runner.core.cell import CellPlan, CellRun
-from orchestrator.runner.core.contexts import FEWER_QUEUES
+from orchestrator.runner.core.scheduling.advice import advice
+from orchestrator.runner.core.scheduling.contexts import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.history import read_history, update_history
 from orchestrator.runner.job import Job, Listener, Options

@@ -12,7 +12,7 @@ from orchestrator.record.types import Cell
 from orchestrator.runner.core.actions import Send, Signal
 from orchestrator.runner.core.cell import CellRun
 from orchestrator.worker.link import Link
-from orchestrator.worker.protocol import WorkerEvent, unreachable
+from orchestrator.protocol.messages import WorkerEvent, unreachable
 
 def use(run: CellRun, link: Link, event: WorkerEvent, group: Group, cell: Cell) -> None:
     run.note({"e": "set", "narrowed": True})

@@ -10,11 +10,10 @@ from orchestrator.matrix.model import make_cell
 from orchestrator.protocol.selectors import reaches
 from orchestrator.record.builder import Builder
 from orchestrator.runner.core import actions, events
-from orchestrator.runner.core.advice import advice
 from orchestrator.runner.core.cell import CellPlan
 from orchestrator.runner.core.history import History, ModuleTime
-from orchestrator.runner.core.loop import drive
-from orchestrator.runner.core.state import RunState
+from orchestrator.runner.core.scheduling.advice import advice
+from orchestrator.runner.core.state import RunState, drive
 from orchestrator.runner.job import Job, Options
 
 SUCCESS = events.ExitStatus("success", "exit code 0")

@@ -10,13 +10,13 @@ from orchestrator.protocol.ids import COMMANDS, TestId, module_of
 from orchestrator.protocol.messages import PytestOptions, Ready, SuiteNeeds
 from orchestrator.protocol.outcomes import ProblemKind, Result
 from orchestrator.record.events import SupervisorEvent
-from orchestrator.runner.core import routing
 from orchestrator.runner.core.actions import Note, Outbox, ShowResult
 from orchestrator.runner.core.history import History
-from orchestrator.runner.core.inventory import Inventory
-from orchestrator.runner.core.planner import Planner
-from orchestrator.runner.core.queue import GroupQueue, Unit
-from orchestrator.runner.core.selection import Selection
+from orchestrator.runner.core.planning import routing
+from orchestrator.runner.core.planning.inventory import Inventory
+from orchestrator.runner.core.planning.planner import Planner
+from orchestrator.runner.core.planning.selection import Selection
+from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.tally import Tally
 from orchestrator.runner.job import Job, Options
 

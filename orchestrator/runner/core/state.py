@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.messages import WorkerEvent, unreachable
@@ -20,9 +22,10 @@ from orchestrator.runner.core.actions import (
     WindDown,
 )
 from orchestrator.runner.core.cell import CellPhase, CellPlan, CellRun
+from orchestrator.runner.core.events import Event
 from orchestrator.runner.core.lead import Lead
-from orchestrator.runner.core.queue import GroupQueue
-from orchestrator.runner.core.scheduler import Scheduler, StartRequest
+from orchestrator.runner.core.scheduling.queue import GroupQueue
+from orchestrator.runner.core.scheduling.scheduler import Scheduler, StartRequest
 from orchestrator.runner.core.worker import Worker, WorkerPhase
 from orchestrator.runner.job import Options, Progress
 
@@ -290,3 +293,27 @@ class RunState:
             doing, tally = ", ".join(groups.get(run, ())) or idle, run.tally
             rows.append(Progress(run.cell.id, doing, tally.done, tally.planned, tally.failed))
         return rows
+
+
+class Shell(Protocol):
+    """All that a run needs of the world."""
+
+    def now(self) -> float:
+        """Seconds since the epoch, never going back."""
+
+    def watch(self) -> Iterator[Event]:
+        """What happens, without end. It waits when nothing does, and ticks often."""
+
+    def perform(self, action: Action) -> Event | None:
+        """Carry out an action. `StartWorker` has an answer."""
+
+
+def drive(state: RunState, shell: Shell) -> None:
+    for event in shell.watch():
+        pending = deque([event])
+        while pending:
+            for action in state.handle(pending.popleft(), shell.now()):
+                if (answer := shell.perform(action)) is not None:
+                    pending.append(answer)
+        if state.is_over:
+            return

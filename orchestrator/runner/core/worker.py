@@ -17,13 +17,13 @@ from orchestrator.protocol.messages import (
     unreachable,
 )
 from orchestrator.protocol.outcomes import FAILING, ProblemKind, Result
-from orchestrator.runner.core import routing
 from orchestrator.runner.core.actions import Explain, Outbox, Role, Send, Signal
-from orchestrator.runner.core.assignment import Assignment, Batch, Dismissal, Import
 from orchestrator.runner.core.blame import Doing, blame, judge_command, left_behind
 from orchestrator.runner.core.cell import CellRun
 from orchestrator.runner.core.events import WorkerExited
-from orchestrator.runner.core.queue import BATCH_SECONDS, GroupQueue
+from orchestrator.runner.core.planning import routing
+from orchestrator.runner.core.scheduling.assignment import Assignment, Batch, Dismissal, Import
+from orchestrator.runner.core.scheduling.queue import BATCH_SECONDS, GroupQueue
 
 # A `timeout` of a second or two suits a test, but not starting Python and importing a suite.
 _LEAST_SECONDS: Mapping[Doing, float] = {

@@ -13,10 +13,9 @@ from orchestrator.protocol.messages import EXIT_CANNOT_WRITE, unreachable
 from orchestrator.record.journal import Journal
 from orchestrator.runner.core import actions, events
 from orchestrator.runner.core.blame import left_behind
-from orchestrator.runner.core.loop import drive
-from orchestrator.runner.core.state import RunState
+from orchestrator.runner.core.state import RunState, drive
 from orchestrator.runner.job import Listener
-from orchestrator.runner.shell import cell_sessions
+from orchestrator.runner.shell import worker_config
 from orchestrator.runner.shell.inbox import Inbox
 from orchestrator.runner.shell.launcher import Launcher
 from orchestrator.runner.shell.process import WorkerProcess, shown_strays
@@ -70,7 +69,7 @@ class Supervisor:
             self._launcher.stop_waiting_for_devices()
             if strays := shown_strays(self._system.close(), self._logs):
                 self._journal.add({"e": "notice", "message": left_behind("a worker", strays)})
-            cell_sessions.clear(self._logs)
+            worker_config.clear_sessions(self._logs)
             self._logs.close()
 
     def _do_deferred_work(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,10 +17,9 @@ from orchestrator.machine.gpus import Gpu, Gpus
 from orchestrator.matrix import axes
 from orchestrator.matrix.model import Cell, XfailRule
 from orchestrator.protocol.ids import TestId
-from orchestrator.protocol.messages import WorkerConfig
+from orchestrator.protocol.messages import BASETEMP_NOTE, Session, WorkerConfig
 from orchestrator.runner.core.actions import StartWorker
 from orchestrator.runner.job import Job, Options
-from orchestrator.runner.shell import cell_sessions
 from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.shell.process import events_file
 
@@ -131,7 +132,7 @@ def config_for(
             "count": facts.capacity,
             "folder": str(host.common_folder()),
         },
-        session=cell_sessions.session_of(start, facts.uid, logs, facts.has_several_cells),
+        session=session_of(start, facts.uid, logs, facts.has_several_cells),
         lead=start.lead if start.role == "lead" else None,
         events_file=str(events_file(logs, start.worker)),
         files=str(logs.prefix(start.worker)),
@@ -178,3 +179,30 @@ def config_for(
         apply_coverage_threshold=not facts.options.shard,
         round=start.round,
     )
+
+
+_SESSIONS = ".sessions"
+
+
+def session_of(start: StartWorker, run_uid: str, logs: Logs, is_one_of_several: bool) -> Session:
+    uid = hashlib.sha256(ascii((run_uid, start.cell)).encode()).hexdigest()[:32]
+    return Session(
+        cell=start.cell,
+        uid=uid,
+        folder=str(logs.raw / _SESSIONS / uid[:8]),
+        is_one_of_several=is_one_of_several,
+        has_lead=start.lead == "first",
+        has_one_worker=start.has_one_worker,
+    )
+
+
+def clear_sessions(logs: Logs) -> None:
+    """When the run ends. From now on pytest may delete the cells' temporary folders as old."""
+    folder = logs.raw / _SESSIONS
+    if folder.exists():
+        import shutil
+
+        for note in folder.glob(f"*/{BASETEMP_NOTE}"):
+            with contextlib.suppress(OSError):
+                Path(os.fsdecode(note.read_bytes()), ".lock").unlink()
+        shutil.rmtree(folder, ignore_errors=True)

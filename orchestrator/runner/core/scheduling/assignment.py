@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from orchestrator.runner.core.queue import GroupQueue, Unit
+from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 
 
 class Import(NamedTuple):

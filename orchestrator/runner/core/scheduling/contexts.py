@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.runner.core.cell import CellRun
-from orchestrator.runner.core.outlook import Outlook
-from orchestrator.runner.core.queue import GroupQueue
+from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.queue import GroupQueue
 from orchestrator.runner.core.worker import Worker
 
 FEWER_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"

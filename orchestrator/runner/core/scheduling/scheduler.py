@@ -6,10 +6,10 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.runner.core import contexts
 from orchestrator.runner.core.cell import CellRun
-from orchestrator.runner.core.outlook import Outlook
-from orchestrator.runner.core.queue import GroupQueue
+from orchestrator.runner.core.scheduling import contexts
+from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.queue import GroupQueue
 from orchestrator.runner.core.worker import Worker
 
 

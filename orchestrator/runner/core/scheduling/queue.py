@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from orchestrator.matrix.model import Group
 from orchestrator.runner.core.history import ModuleTime
-from orchestrator.runner.core.restarts import RestartPolicy
-from orchestrator.runner.core.timing import Timing
+from orchestrator.runner.core.scheduling.restarts import RestartPolicy
+from orchestrator.runner.core.scheduling.timing import Timing
 
 BATCH_SECONDS = 0.2
 _BATCHES_TO_LEAVE = 16

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready
 from orchestrator.protocol.outcomes import FAILING
-from orchestrator.runner.core import routing, sequences
-from orchestrator.runner.core.queue import GroupQueue, Unit
+from orchestrator.runner.core.planning import routing, sequences
+from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 
 if TYPE_CHECKING:
     from orchestrator.runner.core.cell import CellRun

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from orchestrator.matrix.model import Group
 from orchestrator.record.types import Cell, Test, module_of
 from orchestrator.runner.core.cell import CellRun
-from orchestrator.runner.core.contexts import FEWER_QUEUES, has_fewer_queues
-from orchestrator.runner.core.scheduler import Scheduler
+from orchestrator.runner.core.scheduling.contexts import FEWER_QUEUES, has_fewer_queues
+from orchestrator.runner.core.scheduling.scheduler import Scheduler
 
 _LEAST_SHARE = 0.2
 _LEAST_SECONDS = 3

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.runner.core.cell import CellRun
-from orchestrator.runner.core.queue import GroupQueue
+from orchestrator.runner.core.scheduling.queue import GroupQueue
 from orchestrator.runner.core.worker import Worker
 
 

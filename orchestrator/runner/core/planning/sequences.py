@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.messages import Order
-from orchestrator.runner.core.queue import Unit
+from orchestrator.runner.core.scheduling.queue import Unit
 
 
 def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: bool) -> list[Unit]:
