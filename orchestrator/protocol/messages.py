@@ -1,16 +1,16 @@
 """Every message between the supervisor and a worker.
 
 The supervisor writes JSON lines to the worker's standard input: first its `WorkerConfig`, then one
-`Command` for each `ask`, `join` or `peek`. The worker appends each `WorkerEvent` to a file, which
-outlives a crash of either side, and writes `BELL` to its standard output when one cannot wait.
-Those files are part of a run's journal, so events are a stored format: add keys, and change none.
+`Command` for each `ask`, `needs`, `join` or `peek`. The worker appends each `WorkerEvent` to a
+file, which outlives a crash of either side, and writes `BELL` to its standard output when one
+cannot wait. Those files are part of a run's journal, so add keys to events, and change none.
 """
 
 # Every run imports this twice before its first test, and postponed annotations triple the time.
 
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 
-from .choices import Collect, Fixtures, LeakPolicy, Sanitizer
+from .choices import Collect, Fixtures, LeakPolicy, Sanitizer, SessionHooks
 from .outcomes import ProblemKind, Result
 
 if TYPE_CHECKING:
@@ -22,9 +22,8 @@ STACKS_SIGNAL = "SIGURG"  # ignored by default, so a whole process group can be 
 MAX_TEXT = 64_000
 BASETEMP_NOTE = "basetemp"  # in a session's folder: names the temporary folder to unlock
 
-
-# A lead goes first if plugins expect it to prepare the workers, and last if it only reports.
-LeadTiming = Literal["first", "last"]
+# How many of a cell's workers its suite allows at once, from the most to the fewest.
+WorkerLimit = Literal["none", "one-per-group", "one-per-cell"]
 
 
 class Selector(TypedDict):
@@ -60,7 +59,7 @@ class Session(TypedDict):
     folder: str  # for files that they hand each other; deleted when the run ends
     is_one_of_several: bool  # the run has other cells
     has_lead: bool  # one is running, or about to
-    has_one_worker: bool  # the supervisor already holds each group to one
+    limit: WorkerLimit  # as far as earlier workers have found out
 
 
 class WorkerConfig(TypedDict):
@@ -69,7 +68,7 @@ class WorkerConfig(TypedDict):
     root: str
     identity: Identity
     session: Session
-    lead: LeadTiming | None  # set only for the lead itself
+    role: Literal["tests", "lead", "coverage"]  # "coverage" reports what the others measured
     events_file: str
     files: str  # the worker's other files are this plus a suffix
     stop_file: str  # appears when the run has had its `--maxfail` failures
@@ -84,6 +83,7 @@ class WorkerConfig(TypedDict):
     sanitizer: Sanitizer
     gpus: int
     collect: Collect
+    session_hooks: SessionHooks
     broken: list[str]  # modules whose import has already killed a worker
     python: list[int]  # as much of the version as the cell names
     free_threaded: bool
@@ -97,7 +97,7 @@ class WorkerConfig(TypedDict):
     secrets: dict[str, str]  # each value, with what stands for it
     shuffle_seed: int
     coverage_folder: str
-    combine_coverage: bool  # run no test; report on what the other workers measured
+    hooks_set_coverage: bool
     apply_coverage_threshold: bool
     round: int
 
@@ -132,7 +132,7 @@ WorkerCommand = CollectModule | RunTests | Exit
 
 
 class Answer(TypedDict):
-    """To `join`: whether the lead has prepared the worker. To `peek`: whether more may follow."""
+    """To `needs` and `join`: whether the worker may go on. To `peek`: whether more may follow."""
 
     do: Literal["answer"]
     yes: bool
@@ -180,6 +180,7 @@ class PytestOptions(TypedDict, total=False):
     verbose: int
     narrowed: bool
     coverage: bool
+    hooks_set_coverage: bool  # a `pytest_configure` changed pytest-cov's settings
     shuffle_seed: int
     report_chars: str
     junit_family: str
@@ -203,6 +204,7 @@ class CollectionError(Result):
     """A module, class or folder that failed or was skipped as it was collected."""
 
     id: str
+    is_syntax_error: "NotRequired[bool]"
 
 
 Activity = Literal["start-up", "import", "test", "teardown", "shutdown"]
@@ -227,12 +229,11 @@ class Begin(AboutTest):
 
 
 class SuiteNeeds(TypedDict):
-    """What the suite's plugins ask of the cell. Said again if more is found out."""
+    """The suite limits its workers, and this one waits to hear whether it may stay."""
 
     e: Literal["needs"]
-    lead: bool  # the worker writes its reports down for one
-    one_worker: bool
-    unaware: list[str]  # hooks that finish the session, and know nothing of workers
+    limit: WorkerLimit
+    hook: str  # the one behind `one-per-cell`
 
 
 class Join(TypedDict):
@@ -289,6 +290,7 @@ class Collected(TypedDict):
     module: str
     tests: dict[str, str]  # the group of each
     errors: list[CollectionError]
+    ties: "NotRequired[dict[str, str]]"  # the `xdist_group` of the tests that have one
 
 
 class Failing(TypedDict):

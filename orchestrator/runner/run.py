@@ -26,10 +26,9 @@ from orchestrator.protocol.masking import masked
 from orchestrator.protocol.messages import PytestOptions
 from orchestrator.record.events import CellFields
 from orchestrator.record.journal import WORKERS, Journal
-from orchestrator.record.types import Cell, Record, Source
-from orchestrator.runner.core.cell import CellPlan, CellRun
-from orchestrator.runner.core.scheduling.advice import advice
-from orchestrator.runner.core.scheduling.contexts import FEWER_QUEUES
+from orchestrator.record.types import Record, Source
+from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.scheduling.outlook import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.history import read_history, update_history
 from orchestrator.runner.job import Job, Listener, Options
@@ -74,21 +73,22 @@ def run(
     listener: Listener,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Finished:
-    """`meanwhile` is called while the first workers start."""
+    """Run the jobs. `meanwhile` is called while the first workers start."""
     check_wrappers(jobs)
     store = Store(root)
     jobs = [_seeded(job) for job in jobs]
     specs = environment_specs(jobs, options, store)
     gpus = gpus_for(jobs)
     plans = [_plan(job, spec, root, options, gpus) for job, spec in zip(jobs, specs, strict=True)]
-    state = RunState(plans, options, available_cpus())
-    capacity = state.scheduler.capacity
+    cpus = available_cpus()
+    state, capacity = RunState(plans, options, cpus), options.workers or cpus
     folder = claim_folder(root, out)
     journal = Journal(folder, secrets_in((job.cell for job in jobs), os.environ))
     journal.add({"e": "set", "version": __version__, "started": time.time()})
     logs = Logs(folder / WORKERS, journal.secrets)
     facts = RunFacts(
         root,
+        {job.cell.id: job for job in jobs},
         options,
         gpus,
         logs,
@@ -124,15 +124,13 @@ def run(
         journal.add({"e": "set", "interrupted": True})
     journal.add({"e": "set", "ended": time.time()})
     record = journal.close()
-    cells = list(state.cells.values())
-    if not options.is_experiment:
-        on_time = advice(cells, record["cells"], state.scheduler)
-        for cell_run, cell in zip(cells, record["cells"], strict=True):
-            if cell["id"] in on_time:
-                cell["advice"] = on_time[cell["id"]]
-            _remember(root, cell_run, cell, options)
-    taken = next((one.pytest_options for one in cells if one.pytest_options), PytestOptions())
-    return Finished(record, folder, taken, journal.write_error)
+    summary = state.summary(record)
+    for cell in record["cells"]:
+        if cell["id"] in summary.advice:
+            cell["advice"] = summary.advice[cell["id"]]
+    for cell_id, change in summary.history_changes.items():
+        update_history(root, cell_id, change)
+    return Finished(record, folder, summary.pytest_options, journal.write_error)
 
 
 def _plan(
@@ -153,7 +151,7 @@ def _plan(
 
 
 def _seeded(job: Job) -> Job:
-    """All of a cell's workers share their seeds, or ids built from sets would differ."""
+    """Give the job seeds for all its workers, or ids built from sets would differ."""
     hash_seed, shuffle_seed = (int.from_bytes(os.urandom(4), "big") or 1 for _ in range(2))
     inherited = os.environ.get("PYTHONHASHSEED", "")
     return job._replace(
@@ -188,14 +186,6 @@ def _description(job: Job, options: Options, spec: EnvironmentSpec | CannotRun) 
     if job.only is not None:
         description["narrowed"] = True
     return description
-
-
-def _remember(root: Path, run: CellRun, cell: Cell, options: Options) -> None:
-    if (run.is_discovered or run.tally.done) and not run.pytest_options.get("collectonly"):
-        # A plugin's own option can leave tests out too, and their failures must not be forgotten.
-        is_chosen = run.is_narrowed or run.job.pytest_args or options.shard
-        is_whole = not (is_chosen or run.was_cut_short or run.plan.without_gpu)
-        update_history(root, cell["id"], lambda history: history.after(cell, is_whole, run.is_gone))
 
 
 def source_of(root: Path) -> Source | None:

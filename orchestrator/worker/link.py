@@ -22,6 +22,7 @@ from ..protocol.messages import (
     Join,
     LeadCommand,
     Peek,
+    SuiteNeeds,
     WorkerCommand,
     WorkerConfig,
     WorkerEvent,
@@ -117,7 +118,7 @@ class Link:
         command: LeadCommand = self._request({"e": "ask"})
         return command
 
-    def confirm(self, question: Join | Peek) -> bool:
+    def confirm(self, question: SuiteNeeds | Join | Peek) -> bool:
         answer: Answer = self._request(question)
         return answer["yes"]
 

@@ -9,12 +9,21 @@ import warnings
 import pytest
 
 from ..protocol import lookalikes
-from ..protocol.messages import AboutTest, CollectModule, Ready, RunTests, bounded, unreachable
+from ..protocol.messages import (
+    AboutTest,
+    Collected,
+    CollectModule,
+    Ready,
+    RunTests,
+    bounded,
+    unreachable,
+)
 from ..protocol.outcomes import FAILING, Result
 from ..protocol.unpatched import Real
 from . import teardown
 from .collect.collection import Collection
 from .collect.import_state import ImportState
+from .compat import xdist
 from .compat.pytest_internals import recording_warnings
 from .health.cell_check import CellCheck
 from .health.checks import Health
@@ -58,7 +67,6 @@ class Loop:
         self._is_torn_down = False
         self._warned: set[str] = set()
         self._shows_warnings = True
-        self.unreported_sources: set[str] = set()
         self.finished = False
 
     @property
@@ -93,7 +101,7 @@ class Loop:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._facts.check_gil("start-up")
         self._import_state.remember()
-        self._membership.finish_start_up(session.config)
+        self._membership.finish_start_up()
         collection, taken = self._collection, self._options.taken
         modules, errors = list(collection.modules), collection.take_errors()
         ready = Ready(e="ready", modules=modules, errors=errors, options=taken)
@@ -128,7 +136,7 @@ class Loop:
         return True
 
     def _settle_items(self, session: pytest.Session) -> None:
-        """Hooks that end the session expect all of its tests there, not the last module's."""
+        """Put all tests into `session.items`, where the session's last hooks expect them."""
         if not self._collection.has_all_tests:
             session.items = list(self._tests.values())
         self._membership.forbid_rewriting(session, self._ran)
@@ -150,7 +158,10 @@ class Loop:
         self._tests.update(tests)
         errors = self._collection.take_errors()
         out_of_memory = any(map(self._health.out_of_memory.explain_import_error, errors))
-        self._link.emit({"e": "collected", "module": module, "tests": groups, "errors": errors})
+        event = Collected(e="collected", module=module, tests=groups, errors=errors)
+        if ties := {name: tie for name, item in tests.items() if (tie := xdist.group_of(item))}:
+            event["ties"] = ties
+        self._link.emit(event)
         # A worker that was started to replace one that did so would do the same.
         return "ran out of memory" if out_of_memory and "known" not in command else None
 
@@ -262,7 +273,7 @@ def _stop_if_told(session: pytest.Session) -> None:
 
 
 def _own_time_limit(item: pytest.Item) -> AboutTest:
-    """pytest-timeout's marker may allow a test more than its group does."""
+    """Read pytest-timeout's marker, which may allow a test more than its group does."""
     marker = item.get_closest_marker("timeout")
     seconds = (marker.args[0] if marker.args else marker.kwargs.get("timeout")) if marker else None
     return {"timeout": seconds} if isinstance(seconds, (int, float)) else {}

@@ -11,13 +11,12 @@ import pytest
 
 from . import hooks
 from .collect.collection import Collection
-from .collect.planning import Planning
 from .health.cell_check import CellCheck
 from .link import Link
 from .loop import Loop
 from .options import Options
 from .registering import HooksOf
-from .session.coverage import CoverageReport
+from .session.coverage_report import CoverageReport
 from .session.membership import Membership
 from .session.needs import Needs
 from .session.shared_files import SharedFiles
@@ -45,21 +44,21 @@ def main(link: Link) -> None:
         args = [*worker["tests"], *worker["args"]]
         sys.argv = ["pytest", *args]
         part: CoverageReport | Lead | Loop
-        if worker["combine_coverage"]:
+        if worker["role"] == "coverage":
             part = CoverageReport(link)
-        elif worker["lead"]:
+        elif worker["role"] == "lead":
             from .session import lead
 
             part = lead.Lead(link)
             plugins.append(SharedFiles(link))
         else:
-            needs = Needs(link)
+            needs = Needs(worker)
             membership = Membership(link, needs)
-            collection = Collection(link, Planning(link, needs, membership, options))
+            collection = Collection(link, needs, membership, options)
             part = Loop(link, options, collection, membership, facts)
             plugins += [SharedFiles(link), membership, collection]
         try:
-            code = pytest.main(args, [HooksOf(one) for one in (*plugins, part)])
+            code = pytest.main(args, [HooksOf(plugin) for plugin in (*plugins, part)])
         except Exception as error:
             if not part.finished:
                 raise
@@ -71,8 +70,8 @@ def main(link: Link) -> None:
             sys.exit(int(code) or 1)  # the supervisor takes the reason from the log
         status.judge(code, part.failed_reports, summaries.printed())
         for source, text in summaries.by_source().items():
-            if source not in part.unreported_sources:
-                whole = worker["lead"] is not None
+            if worker["role"] != "coverage":  # the record has a place of its own for that
+                whole = worker["role"] == "lead"
                 link.emit({"e": "summary", "source": source, "text": text, "whole": whole})
         if isinstance(part, Loop) and part.has_stuck_threads:
             link.emit({"e": "done"})

@@ -12,9 +12,8 @@ from typing import Any, cast
 import pytest
 
 from ..protocol.messages import PytestOptions
-from .compat import pytest_internals, xdist
+from .compat import cov, pytest_internals, xdist
 from .link import Link
-from .session import coverage
 
 # Each option's destination, and the value that turns it off in a worker.
 _FOR_THE_SUPERVISOR: PytestOptions = {
@@ -49,14 +48,15 @@ class Options:
         self._worker = link.config
         self.taken: PytestOptions = {}
         self.asks_for_xdist = self.schedules_groups = False
+        self._coverage_settings = ""
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early = early_config.known_args_namespace
         xdist.turn_off(early)
-        if coverage.is_measured(early):
-            coverage.divert(early, self._worker)
-            self.taken["coverage"] = not self._worker["combine_coverage"]
+        if cov.is_measured(early):
+            cov.divert(early, self._worker)
+            self.taken["coverage"] = self._worker["role"] == "tests"
         if self._worker["threads"] > 1:
             # In case PYTEST_DISABLE_PLUGIN_AUTOLOAD is set.
             early_config.pluginmanager.load_setuptools_entrypoints("pytest11", "run-parallel")
@@ -92,10 +92,11 @@ class Options:
         if getattr(option, "randomly_seed", None) == "default":
             option.randomly_seed = self._worker["shuffle_seed"]
         self._set_threads(option)
+        self._coverage_settings = cov.settings_of(config)
         return (yield)
 
     def _let_arguments_replace_tests(self, config: pytest.Config) -> bool:
-        """Paths after `--` stand in for the matrix's. Only pytest's parser can tell them."""
+        """Let paths after `--` replace the matrix's. Only pytest's parser can tell them."""
         given = Counter(config.option.file_or_dir) - Counter(self._worker["tests"])
         typed = [argument for argument in self._worker["typed"] if given[argument]]
         if typed:
@@ -107,7 +108,9 @@ class Options:
         typed = [*shlex.split(self._worker["inherited"]), *self._worker["typed"]]
         if not typed:
             return False
-        given, usual = (vars(pytest_internals.parse_arguments(config, one)) for one in (typed, []))
+        given, usual = (
+            vars(pytest_internals.parse_arguments(config, args)) for args in (typed, [])
+        )
         return any(given.get(name) != usual.get(name) for name in _FILTERS)
 
     def _set_threads(self, option: argparse.Namespace) -> None:
@@ -133,6 +136,9 @@ class Options:
                 self.taken["report_chars"] = chars
         if hasattr(config.option, "xmlpath") and config.getini("junit_family") != "xunit2":
             self.taken["junit_family"] = config.getini("junit_family")
+        if cov.settings_of(config) != self._coverage_settings:
+            self.taken["hooks_set_coverage"] = True
+            cov.divert(config.known_args_namespace, self._worker)
         pytest_internals.stop_caching_failures(config)
         if isinstance(seed := getattr(config.option, "randomly_seed", None), int):
             self.taken["shuffle_seed"] = seed

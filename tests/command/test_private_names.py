@@ -32,6 +32,11 @@ OF_PYTEST = """
     def test_has_wide_parameters(request):
         assert internals.has_wide_parameters(request.session)
 
+    @pytest.mark.parametrize("wide", [1], scope="session")
+    def test_is_given_wide_parameters(request, wide):
+        assert internals.is_given_wide_parameters(request.node)
+        assert not internals.is_given_wide_parameters(request.session.items[0])
+
     def test_limits_warnings(pytestconfig, monkeypatch):
         assert not internals.limits_warnings(pytestconfig)
         if pytest.version_tuple >= (9, 1):
@@ -83,6 +88,8 @@ OF_PYTEST = """
         internals.silence(pytestconfig, listener, ["pytest_deselected"])
         caller(items=[])
         assert seen == ["before", "hook"]
+        internals.replace_hook(hook, print)
+        assert hook.function is print
 
     def test_choose_basetemp(pytestconfig, tmp_path_factory):
         internals.choose_basetemp(pytestconfig, lambda make: make() / "own")
@@ -114,8 +121,7 @@ OF_PYTEST = """
 OF_XDIST_AND_COVERAGE = """
     import inspect, os, types, pytest
     from xdist import newhooks
-    from orchestrator.worker.compat import xdist
-    from orchestrator.worker.session import coverage
+    from orchestrator.worker.compat import cov as coverage, xdist
 
     def pytest_configure_node(node):
         config, ours = node.config, xdist.Node(node.config, node.workerinput)
@@ -144,6 +150,7 @@ OF_XDIST_AND_COVERAGE = """
         assert coverage.is_measured(early), "pytest-cov"
         assert {"cov_fail_under", "cov_report"} <= vars(early).keys(), "pytest-cov"
         plugin = coverage.plugin_of(config)
+        assert "cov_fail_under" in coverage.settings_of(config), "pytest-cov"
         assert coverage.data_file_of(plugin).endswith(".coverage"), "pytest-cov"
         text, total, least = coverage.findings_of(plugin)
         assert "TOTAL" in text and total > least == 1, "pytest-cov"
@@ -171,7 +178,7 @@ def test_xdist_and_pytest_cov_still_have_the_names_that_we_use(project):
     project.matrix(common_plugins("9"))
     project.write("conftest.py", OF_XDIST_AND_COVERAGE)
     project.write("test_a.py", "def test_a(in_a_worker): pass")
-    advice = "xdist or pytest-cov has changed; adapt xdist.py or coverage.py in orchestrator/worker"
+    advice = "xdist or pytest-cov has changed; adapt orchestrator/worker/compat"
     probe(project, advice, "-n1", "--dist=loadgroup", "--cov=.", "--cov-fail-under=1")
 
 
@@ -186,12 +193,16 @@ def private_names(path):
         match node:
             case ast.ImportFrom(module=str(module), level=0) if module.startswith("_pytest"):
                 yield module
-            case ast.Attribute(value=ast.Name(id="self" | "cls" | "os" | "sys")):
+            case (
+                ast.Attribute(value=ast.Name(id="self" | "cls" | "os" | "sys"))
+                | ast.Attribute(attr="_replace")
+            ):
                 pass
             case ast.Attribute(attr=name) if name.startswith("_") and not name.endswith("__"):
                 yield name
 
 
 def test_no_other_module_of_the_worker_uses_one():
-    modules = list(WORKER.glob("*.py"))
+    modules = [path for path in WORKER.rglob("*.py") if path.parent.name != "compat"]
+    assert len({path.parent for path in modules}) > 3
     assert [(path.name, name) for path in modules for name in private_names(path)] == []

@@ -13,19 +13,23 @@ def ran(result):
     return [[test.partition("::")[2] for test in tests] for tests in lists if tests]
 
 
-def test_an_xdist_group_stays_in_one_worker_and_one_shard(project):
-    project.matrix('split = "test"')
+@pytest.mark.parametrize("collect", ["auto", "all"])
+def test_an_xdist_group_stays_in_one_worker(project, collect):
+    project.matrix(f'split = "test"\ncollect = "{collect}"')
     project.write("pytest.ini", "[pytest]\naddopts = --strict-markers")
     for name in "abc":
         tied = f"@pytest.mark.xdist_group('printer')\ndef test_{name}(): time.sleep(0.2)\n"
         free = f"def test_free_{name}(): pass"
         project.write(f"test_{name}.py", f"import pytest, time\n{tied * (name != 'b')}{free}")
     as_if_slow(project, ["test_a.py", "test_b.py", "test_c.py"])
-    result = project.run("-j2").expect(0)
+    result = project.run("-j2", "--repeat", "2").expect(0)
     assert len(result.tests) == 5
-    assert any("test_a test_c" in " ".join(tests) for tests in ran(result))
+    assert sum("test_a test_c" in " ".join(tests) for tests in ran(result)) == 2
     shard = project.run("--shard", "1/2").expect(0)
-    assert set(shard.tests) == {"test_a", "test_free_a", "test_c", "test_free_c"}
+    if collect == "all":
+        assert set(shard.tests) == {"test_a", "test_free_a", "test_c", "test_free_c"}
+    else:
+        assert 'collect = "all" keeps it in one' in shard.cell["notices"][0]
 
 
 @pytest.mark.parametrize(
@@ -51,24 +55,56 @@ def test_a_wide_fixture_is_built_once_for_each_parameter(project, params, given,
     )
     for name in "abc":
         project.write(f"tests/deep/test_{name}.py", f"def test_{name}(model): pass")
+    if given:  # which shows only once a module has been imported
+        assert 'collect = "all"' in project.run("-j1").expect(0).cell["notices"][0]
+        project.matrix('collect = "all"')
+        (project.root / "loads.txt").unlink()
     assert len(project.run("-j1", "--repeat", "2").expect(0).tests) == 6
     assert (project.root / "loads.txt").read_text().split() == ["small", "large"] * 2
 
 
-def test_a_hook_that_orders_modules_gets_its_order_and_one_that_marks_stays_lazy(project):
+SORTERS = {
+    "plain": "def pytest_collection_modifyitems(items): items.sort(key=name)",
+    "wrapper": "@pytest.hookimpl(wrapper=True)\ndef pytest_collection_modifyitems(session):\n"
+    "    yield\n    session.items[:] = sorted(session.items, key=name)",
+    "finish": "def pytest_collection_finish(session): session.items.sort(key=name)",
+}
+
+
+@pytest.mark.parametrize("hook", SORTERS.values(), ids=SORTERS)
+def test_a_hook_that_is_seen_to_order_modules_gets_its_order(project, hook):
     project.matrix()
     for name in "ab":
         project.write(f"test_{name}.py", f"def test_1{name}(): pass\ndef test_2{name}(): pass")
-    hook = "def pytest_collection_modifyitems(items):\n"
-    project.write("conftest.py", hook + "    items.sort(key=lambda item: item.name)")
+    project.write("conftest.py", f"import pytest\nname = lambda item: item.name\n{hook}")
     as_if_slow(project, ["test_a.py", "test_b.py"])
     result = project.run("-j2").expect(0)
     assert ran(result) == [["test_1a", "test_1b", "test_2a", "test_2b"]]
-    assert result.cell["notices"] == [
-        "conftest.py orders the tests across modules, so each group runs in one worker"
-    ]
-    project.write("conftest.py", hook + "    for item in items: item.add_marker('xfail')")
-    assert "notices" not in project.run().expect(0).cell
+    [notice] = result.cell["notices"]
+    assert notice.endswith("orders the tests across modules, so each group runs in one worker")
+
+
+def test_a_collection_hook_sees_all_tests_unless_the_matrix_says_lazy(project):
+    project.matrix()
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if "test_load" not in {other.name for other in items}:
+                    item.add_marker("skip")
+        """,
+    )
+    project.write("test_a.py", "def test_load(): pass")
+    project.write("test_b.py", "def test_report(): assert False")
+    result = project.run().expect(1)
+    assert result.outcomes == {"test_load": "passed", "test_report": "failed"}
+    [notice] = result.cell["notices"]
+    assert notice.startswith("pytest_collection_modifyitems of conftest.py")
+    assert notice.endswith('set collect = "lazy"')
+    project.matrix('collect = "lazy"')
+    result = project.run().expect(0)
+    assert (result.outcomes["test_report"], result.cell.get("notices")) == ("skipped", None)
 
 
 @pytest.mark.parametrize("collect", ["lazy", "all"])
@@ -172,7 +208,7 @@ def test_an_item_that_a_hook_adds_for_the_whole_session_runs_once_and_last(proje
     result = project.run("-j1").expect(0)
     assert ran(result) == [["test_a", "test_b", "audit"]]
     [notice] = result.cell["notices"]
-    assert notice.endswith("so each worker imports every module")
+    assert "so each worker imports every module" in notice
 
 
 def test_junit_names_under_pyargs_do_not_hold_the_environment(own_project):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from harness import CELL, NOXFILE, PASSING, interrupt, wait_for
 from their_plugins import as_if_slow
 
@@ -12,6 +13,8 @@ NOTE = """
             print(*words, file=file)
 """
 TWO_GROUPS = 'groups.other.paths = "test_b.py"\n'
+NODE_HOOK = "import pytest\n@pytest.hookimpl(optionalhook=True)\ndef pytest_testnodedown(): pass"
+AS_XDIST = 'session-hooks = "xdist"\n'
 
 
 def conftest(project, text):
@@ -114,7 +117,7 @@ def test_the_lead_prepares_workers_and_sees_every_result_once(project):
 
 
 def test_a_lead_that_fails_is_red_and_strands_no_worker(project):
-    project.matrix(TWO_GROUPS)
+    project.matrix(AS_XDIST + TWO_GROUPS)
     conftest(
         project,
         """
@@ -128,7 +131,7 @@ def test_a_lead_that_fails_is_red_and_strands_no_worker(project):
 
 
 def test_the_lead_cleans_up_after_an_interrupt(project):
-    project.matrix()
+    project.matrix(AS_XDIST)
     conftest(
         project,
         """
@@ -145,12 +148,12 @@ def test_the_lead_cleans_up_after_an_interrupt(project):
 
 
 def test_summaries_flags_and_the_limit_on_warnings_cover_all_workers(project):
-    project.matrix(TWO_GROUPS)
+    project.matrix(AS_XDIST + TWO_GROUPS)
     conftest(
         project,
         """
         def pytest_terminal_summary(terminalreporter):
-            print("passed in all:", len(terminalreporter.stats["passed"]))
+            print("passed in all:", len(terminalreporter.stats.get("passed", ())))
         def pytest_unconfigure(): print("goodbye")
         """,
     )
@@ -191,15 +194,17 @@ def test_a_finish_that_expects_one_process_gets_one_or_is_told_of_the_rest(proje
     result = project.run("-j2").expect(0)
     assert len(result.cell["workers"]) == 2
     assert notes(project) == ["test_a test_b but"]
-    assert "so each group runs in one worker" in result.cell["notices"][0]
+    [notice] = result.cell["notices"]
+    assert notice.startswith("pytest_configure of conftest.py is for a whole session")
+    assert notice.endswith('set session-hooks = "xdist"')
     project.run("--test", "test_a.py::test_a").expect(0)
-    assert notes(project) == ["test_a but test_b.py"]
+    assert notes(project) == ["test_a but test_b.py::test_b"]
 
 
 def test_a_file_that_a_last_hook_writes_holds_every_test_and_the_lead_leaves_it(project):
     project.matrix()
     project.write("pytest.ini", "[pytest]")
-    project.write("needs_a_lead.py", "def pytest_configure(config): hasattr(config, 'workerinput')")
+    project.write("needs_a_lead.py", NODE_HOOK)
     project.write(
         "conftest.py",
         """
@@ -217,7 +222,77 @@ def test_a_file_that_a_last_hook_writes_holds_every_test_and_the_lead_leaves_it(
     cell = project.run("-j2").expect(0).cell
     assert (project.root / "seen.txt").read_text() == "test_a test_b"
     assert "lead" in groups_of_workers(cell)
-    assert cell["notices"][0].startswith("pytest_unconfigure of conftest.py is written for one")
+    assert cell["notices"][0].startswith("pytest_unconfigure of conftest.py is for a whole session")
+
+
+ASKS = {
+    "attribute": "not hasattr(CONFIG[0], 'workerinput')",
+    "variable": "'PYTEST_XDIST_WORKER' not in os.environ",
+    "at import": "not WAS_WORKER",
+}
+
+
+@pytest.mark.parametrize("is_plain", ASKS.values(), ids=ASKS)
+@pytest.mark.parametrize("settings", ["", AS_XDIST], ids=["plain", "xdist"])
+def test_a_configure_that_is_kept_from_workers_runs_once(project, settings, is_plain):
+    project.matrix(settings)
+    start = "WAS_WORKER = os.getenv('PYTEST_XDIST_WORKER')" if "WAS" in is_plain else ""
+    conftest(
+        project,
+        f"""
+        {start}
+        def pytest_configure(config):
+            CONFIG = [config]
+            if {is_plain}: note("prepared")
+        """,
+    )
+    for name in "ab":
+        project.write(
+            f"test_{name}.py",
+            f"import os\ndef test_{name}(pytestconfig):\n"
+            "    assert os.environ['PYTEST_XDIST_WORKER'] == pytestconfig.workerinput['workerid']",
+        )
+    as_if_slow(project, ["test_a.py", "test_b.py"])
+    cell = project.run("-j2").expect(0).cell
+    assert notes(project) == ["prepared"]
+    assert ("lead" in groups_of_workers(cell)) == bool(settings) == ("notices" not in cell)
+
+
+def test_a_configure_that_only_declares_markers_needs_no_lead_and_no_turns(project):
+    project.matrix(TWO_GROUPS)
+    project.write(
+        "conftest.py",
+        """
+        def pytest_configure(config):
+            for name, about in {"slow": "takes long"}.items():
+                config.addinivalue_line("markers", ": ".join([name, about]))
+        """,
+    )
+    for own, other in ("ab", "ba"):
+        waits = f"    open('{own}', 'w').close()\n    while not os.path.exists('{other}'): pass"
+        project.write(f"test_{own}.py", f"import os\ndef test_{own}():\n{waits}")
+    cell = project.run("-j2").expect(0).cell
+    assert (groups_of_workers(cell), cell.get("notices")) == (["other", "parallel"], None)
+
+
+@pytest.mark.parametrize("folder", ["", "deep/er/"], ids=["initial", "found later"])
+def test_groups_take_turns_as_plain_pytests(project, folder):
+    project.matrix(f'groups.other.paths = "{folder}test_b.py"')
+    project.write(
+        f"{folder}conftest.py",
+        """
+        # This comment speaks of workerinput.
+        def note(*words): print(*words, file=open("notes.txt", "a"))
+        def pytest_runtest_call(item): note(item.name)
+        def pytest_sessionfinish(session): note("end", hasattr(session.config, "workerinput"))
+        """,
+    )
+    for name in "ab":
+        project.write(f"{folder}test_{name}.py", f"def test_{name}(): pass")
+    cell = project.run("-j2").expect(0).cell
+    lines = notes(project)
+    assert (sorted(lines[::2]), lines[1::2]) == (["test_a", "test_b"], ["end False"] * 2)
+    assert "ran in several workers" in cell["notices"][1]
 
 
 def test_cells_in_separate_nox_sessions_have_their_own_log_files(project):

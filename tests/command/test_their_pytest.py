@@ -155,6 +155,19 @@ def test_coverage_is_combined_and_its_threshold_applies_to_the_total(with_plugin
     assert result.junit.find(".//error") is not None
 
 
+def test_the_coverage_report_repeats_a_configure_only_if_that_sets_coverage(with_plugins):
+    project = with_plugins('pytest-args = ["--cov=lib", "--cov-fail-under=99", "-pno:xdist"]')
+    project.write("lib.py", "def unused():\n    return 1")
+    project.write("test_a.py", "import lib\ndef test_a(): pass")
+    notes = "def pytest_configure(config):\n    print(end='x', file=open('calls', 'a'))\n"
+    project.write("conftest.py", notes)
+    assert "50.00% is below 99" in project.run().expect(1).stderr
+    assert (project.root / "calls").read_text() == "x"
+    turns_off = "    config.pluginmanager.get_plugin('_cov').options.cov_fail_under = 0"
+    project.write("conftest.py", notes + turns_off)
+    assert "TOTAL" in project.run().expect(0).stderr
+
+
 def test_maxfail_counts_across_the_run_and_lf_remembers_each_cell(project):
     project.matrix('groups.other.paths = "test_b.py"')
     for name in "ab":

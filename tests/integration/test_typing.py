@@ -10,11 +10,11 @@ RIGHT = """
 from orchestrator.matrix.model import Group
 from orchestrator.record.types import Cell
 from orchestrator.runner.core.actions import Send, Signal
-from orchestrator.runner.core.cell import CellRun
+from orchestrator.runner.core.work import CellWork
 from orchestrator.worker.link import Link
 from orchestrator.protocol.messages import WorkerEvent, unreachable
 
-def use(run: CellRun, link: Link, event: WorkerEvent, group: Group, cell: Cell) -> None:
+def use(run: CellWork, link: Link, event: WorkerEvent, group: Group, cell: Cell) -> None:
     run.note({"e": "set", "narrowed": True})
     link.emit({"e": "retire", "reason": ""})
     Send("worker", {"do": "exit"})

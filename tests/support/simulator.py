@@ -10,9 +10,8 @@ from orchestrator.matrix.model import make_cell
 from orchestrator.protocol.selectors import reaches
 from orchestrator.record.builder import Builder
 from orchestrator.runner.core import actions, events
-from orchestrator.runner.core.cell import CellPlan
 from orchestrator.runner.core.history import History, ModuleTime
-from orchestrator.runner.core.scheduling.advice import advice
+from orchestrator.runner.core.planning.plan import CellPlan
 from orchestrator.runner.core.state import RunState, drive
 from orchestrator.runner.job import Job, Options
 
@@ -109,7 +108,7 @@ class Simulation:
         self._setup_turn = None
         self._builder = Builder()
         for suite in suites:
-            self._builder.apply({"e": "set"}, suite.name)
+            self._builder.apply({"e": "set", "matrix": "m", "settings": suite.settings}, suite.name)
             self._at(suite.build_seconds, [events.EnvironmentReady(suite.name)])
         for moment in self.machine.kills_at:
             self._at(moment, self._kill_the_oldest())
@@ -126,8 +125,7 @@ class Simulation:
         return {test["id"]: test["outcome"] for test in found["tests"]}
 
     def advice(self):
-        runs = list(self._state.cells.values())
-        return advice(runs, self.record["cells"], self._state.scheduler).get("cell", [])
+        return self._state.summary(self.record).advice.get("cell", [])
 
     def history(self):
         return History().after(self.record["cells"][0], True, lambda *_: False)

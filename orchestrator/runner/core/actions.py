@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from orchestrator.matrix.model import Group
-from orchestrator.protocol.messages import Command, LeadTiming
+from orchestrator.protocol.messages import Command, WorkerLimit
 from orchestrator.protocol.outcomes import Result
 from orchestrator.record.events import SupervisorEvent
 
@@ -22,12 +22,13 @@ class StartWorker(NamedTuple):
     round: int
     broken: tuple[str, ...]  # modules that it must not import
     reason: str
-    lead: LeadTiming | None = None  # of the cell, so far
-    has_one_worker: bool = False
+    has_lead: bool = False  # its cell's, running or about to
+    limit: WorkerLimit = "none"  # as far as its cell's earlier workers have found out
+    hooks_set_coverage: bool = False
 
 
 class Send(NamedTuple):
-    """Answer a worker's `ask`, `join` or `peek`."""
+    """Answer a worker's `ask`, `needs`, `join` or `peek`."""
 
     worker: str
     command: Command

@@ -1,35 +1,37 @@
-"""One cell's part of a run: its phase, its queues and its results."""
+"""One cell's part of a run: its phase, and what passes between its workers and its work."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
-from orchestrator.protocol.ids import COMMANDS, TestId, module_of
-from orchestrator.protocol.messages import PytestOptions, Ready, SuiteNeeds
-from orchestrator.protocol.outcomes import ProblemKind, Result
-from orchestrator.record.events import SupervisorEvent
-from orchestrator.runner.core.actions import Note, Outbox, ShowResult
+from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.messages import (
+    Abort,
+    Attempt,
+    Collected,
+    CollectModule,
+    PytestOptions,
+    SuiteNeeds,
+    WorkerEvent,
+    unreachable,
+)
+from orchestrator.protocol.outcomes import FAILING, Result
+from orchestrator.record.types import Cell
+from orchestrator.runner.core.actions import Outbox, Role, ShowResult, StartWorker
+from orchestrator.runner.core.admission import Admission
+from orchestrator.runner.core.blame import Blame
+from orchestrator.runner.core.events import WorkerExited
 from orchestrator.runner.core.history import History
+from orchestrator.runner.core.lead import Lead
 from orchestrator.runner.core.planning import routing
-from orchestrator.runner.core.planning.inventory import Inventory
-from orchestrator.runner.core.planning.planner import Planner
-from orchestrator.runner.core.planning.selection import Selection
+from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.scheduling.assignment import Assignment, Batch, Dismissal, Import
+from orchestrator.runner.core.scheduling.outlook import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
-from orchestrator.runner.core.tally import Tally
-from orchestrator.runner.job import Job, Options
-
-
-class CellPlan(NamedTuple):
-    """A job, with all that the shell has looked up for it."""
-
-    job: Job
-    history: History = History()
-    without_gpu: tuple[str, ...] = ()  # selected groups that are left out
-    paths_on_disk: Mapping[str, int] = {}  # of its groups' `paths`, with their test files
-    setup_turn: str | None = None  # cells with the same turn share one run of `[[setup]]`
-    inherited_variables: Collection[str] = ()  # the names of the caller's
+from orchestrator.runner.core.work import CellWork
+from orchestrator.runner.core.worker import Worker
+from orchestrator.runner.job import Options, Progress
 
 
 class CellPhase(enum.Enum):
@@ -44,265 +46,394 @@ class CellPhase(enum.Enum):
 
 
 class CellRun:
-    """Owns a cell's inventory, selection, tally and group queues."""
+    """The only one to change a cell's tally, planner and queues, on what its workers report."""
 
     def __init__(self, plan: CellPlan, options: Options, outbox: Outbox) -> None:
         self.plan = plan
-        self.job = plan.job
         self.cell = plan.job.cell
-        self.free_threaded = self.cell.free_threaded
         self.phase = CellPhase.BUILDING
-        self.tally = Tally()
-        self.pytest_options: PytestOptions = {}
-        self.round = 0
-        self.is_discovered = self.was_cut_short = self.has_one_worker = False
-        self.is_narrowed = plan.job.only is not None
         self._options = options
         self._outbox = outbox
-        self.selection = Selection(plan.job, options, plan.history.failed)
-        times = {} if options.is_experiment else plan.history.times
-        self.queues = {
-            name: GroupQueue(self.cell.group(name), times.get(name, {}))
-            for name in self.job.groups
-            if name not in plan.without_gpu
-        }
-        self._pytest_queues = [one for one in self.queues.values() if not one.group.command]
-        self.inventory = Inventory(routing.views(self.cell), self.queues)
-        self.planner = Planner(self, sorts_by_time=options.workers != 1)
-        self._unaware_hooks: dict[str, None] = {}
-        self._sessions = 0
-        self._recorded_ids: dict[str, list[str]] = {}  # by module
-        for test_id in self.job.recorded_ids if self.job.scripts else ():
-            self._recorded_ids.setdefault(module_of(test_id), []).append(test_id)
-
-    def note(self, event: SupervisorEvent) -> None:
-        self._outbox.add(Note(self.cell.id, event))
-
-    def notice(self, message: str) -> None:
-        self.note({"e": "notice", "message": message})
-
-    def problem(self, message: str, kind: ProblemKind = "failed") -> None:
-        self.note({"e": "problem", "kind": kind, "message": message})
+        self._work = CellWork(plan, options, outbox)
+        self._assignments: dict[Worker, Assignment] = {}  # of each living worker but the lead
+        self._lead: Lead | None = None
+        self._admission = Admission()
+        self._plain_hook = ""  # for which each group runs as a plain pytest
 
     @property
-    def has_work(self) -> bool:
-        return any(queue.has_work for queue in self.queues.values())
+    def pytest_options(self) -> PytestOptions:
+        return self._work.pytest_options
+
+    def history_change(self, recorded: Cell) -> Callable[[History], History] | None:
+        """How this run changes the cell's history, if at all."""
+        work = self._work
+        if not work.has_news_for_history:
+            return None
+        return lambda history: history.after(recorded, work.saw_everything, work.is_gone)
+
+    @property
+    def failures(self) -> int:
+        return self._work.tally.failed
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._assignments)
+
+    @property
+    def owes_coverage(self) -> bool:
+        return bool(self.pytest_options.get("coverage") and self._work.tally.done)
+
+    @property
+    def lead_to_start(self) -> Lead | None:
+        return self._lead if self._lead and self._lead.is_due else None
+
+    @property
+    def _runs_in_turn(self) -> bool:
+        return self._admission.limit == "one-per-cell"
+
+    def progress(self) -> Progress:
+        groups = ", ".join(dict.fromkeys(worker.group.name for worker in self._assignments))
+        idle = "waiting" if self.phase is CellPhase.RUNNING else self.phase.value
+        tally = self._work.tally
+        return Progress(self.cell.id, groups or idle, tally.done, tally.planned, tally.failed)
+
+    def outlooks(self, *, with_idle: bool = False) -> list[Outlook]:
+        """Describe each group that has workers, or work for which one may start."""
+        by_queue: dict[GroupQueue, list[Worker]] = {
+            queue: [] for queue in self._work.queues.values()
+        }
+        for worker, assignment in self._assignments.items():
+            by_queue.setdefault(assignment.queue, []).append(worker)
+        is_taken = self._runs_in_turn and any(map(by_queue.get, self._work.pytest_queues))
+        found = []
+        for queue, workers in by_queue.items():
+            if workers or with_idle or (queue.has_work and self.phase is CellPhase.RUNNING):
+                staying = [self._assignments[own] for own in workers if not own.is_leaving]
+                outlook = Outlook(
+                    self.cell.id,
+                    queue,
+                    queue.seconds_left(),
+                    workers=len(workers),
+                    staying=len(staying),
+                    starting=sum(assignment.module is None for assignment in staying),
+                    is_full=len(workers) >= queue.worker_limit
+                    or (is_taken and not queue.group.command),
+                    is_about_to_grow=any(assignment.is_about_to_share for assignment in staying),
+                )
+                found.append(outlook)
+        return found
+
+    def may_yield(self, worker: Worker) -> bool:
+        # One that has done nothing yet stays, or starting and yielding could go on for ever.
+        return worker.tests_run > 0 and not self._assignments[worker].holds_work
+
+    def _may_get_more(self, assignment: Assignment) -> bool:
+        return assignment.may_get_more(self._work.may_get_work(assignment.queue))
 
     def enter(self, phase: CellPhase) -> None:
-        """A cell that has been stopped stays so, whatever ends after that."""
+        """Move to a phase. A cell that has been stopped stays so, whatever ends after that."""
         if self.phase not in (CellPhase.STOPPING, CellPhase.CLOSED):
             self.phase = phase
             if phase is CellPhase.RUNNING and not self._options.install_only:
-                self._guess_who_has_work()
-
-    def _guess_who_has_work(self) -> None:
-        """So that their workers can start before the modules are known."""
-        if not self._pytest_queues:
-            self._queue_scripts()
-        if not (self._pytest_queues and self.job.pytest_args):
-            self._queue_commands()
-        shard_count = self._options.shard[1] if self._options.shard else 1
-        runs_everything = not (self.is_narrowed or self.job.pytest_args) and shard_count == 1
-        if runs_everything and not self._options.is_experiment:
-            for queue in self._pytest_queues:
-                is_likely = not self.plan.history.times and routing.likely_has_tests(
-                    self.cell, queue.group, self.plan.paths_on_disk
-                )
-                if not queue.group.exclusive and (queue.timing.past_seconds or is_likely):
-                    queue.expect_work(queue.timing.past_seconds)
-        self._ensure_scout()
-
-    def _ensure_scout(self) -> None:
-        """Any worker finds the modules as it starts. The likeliest to have work goes first."""
-        queues = [queue for queue in self._pytest_queues if not queue.is_closed]
-        if self.is_discovered or not queues or any(one.awaits_discovery for one in queues):
-            return
-        named = [module_of(arg) for arg in (*self.job.pytest_args, *(self.job.only or ()))]
-        likely = {
-            routing.candidates(self.cell, name)[-1] for name in named[:50] if name.endswith(".py")
-        }
-        likely.update(script.group for script in self.job.scripts)
-        scout = max(
-            reversed(queues), key=lambda one: (one.group.name in likely, not one.group.exclusive)
-        )
-        scout.expect_work()
-
-    def may_get_work(self, queue: GroupQueue) -> bool:
-        """Whether an import that is still to come may bring tests for this group."""
-        return not queue.is_closed and self.inventory.may_bring_tests_for(queue.group.name)
-
-    @property
-    def ran_everything(self) -> bool:
-        """Whether every test that pytest selected has been run."""
-        has_all_groups = self.inventory.views.keys() <= self.queues.keys()
-        is_part = self.selection.is_by_name or self._options.shard or not has_all_groups
-        has_gaps = self.inventory.has_errors or self.tally.done < max(1, self.tally.planned)
-        return not (is_part or has_gaps or any(one.is_closed for one in self._pytest_queues))
-
-    def known_ids(self, module: str, group: str) -> list[str]:
-        """The ids to which a worker is to match its own, in case some are random."""
-        return self._recorded_ids.get(module) or self.inventory.ids_as_seen(module, group)
-
-    def take_needs(self, event: SuiteNeeds) -> None:
-        self._unaware_hooks.update(dict.fromkeys(event["unaware"]))
-        if event["one_worker"]:
-            self.has_one_worker = True
-            for queue in self._pytest_queues:
-                queue.is_held_to_one_worker = True
-
-    def discovered(self, finder: GroupQueue, event: Ready) -> None:
-        self._sessions += 1
-        if not self.is_discovered:
-            self.inventory.add_modules(event["modules"])
-            self._take_pytest_options(event["options"])
-            self._queue_scripts()
-            if self.job.pytest_args and not event["options"]["narrowed"]:
-                self._queue_commands()
-            self.is_discovered = True
-        self.planner.discovered(finder, event)
-
-    def _take_pytest_options(self, options: PytestOptions) -> None:
-        self.pytest_options = {} if self._options.is_experiment else options
-        failed = self.plan.history.failed
-        failed_here = any(module_of(test) in self.inventory.modules for test in failed)
-        if self.pytest_options.get("lf") and failed_here and not self.selection.is_by_name:
-            self.selection.narrow_to(failed)
-        if options["narrowed"] or self.selection.is_by_name:
-            self.is_narrowed = True
-            self.note({"e": "set", "narrowed": True})
-        if "shuffle_seed" in options:
-            self.note({"e": "set", "shuffle_seed": options["shuffle_seed"]})
-        if "report_chars" in options:
-            self.note({"e": "set", "report_chars": options["report_chars"]})
-        if "junit_family" in options:
-            self.note({"e": "set", "junit_family": options["junit_family"]})
-
-    def _queue_scripts(self) -> None:
-        for group, steps in self.job.scripts:
-            for module, ids in steps:
-                self.note({"e": "planned", "module": module, "tests": dict.fromkeys(ids, group)})
-                self.tally.plan(len(ids))
-            if group in self.queues and steps:
-                self.queues[group].add_script(Unit(*step) for step in steps)
-
-    def _queue_commands(self) -> None:
-        """A `command` group is one test, which needs no worker to find it."""
-        commands = {
-            str(TestId(COMMANDS, group.name)): group.name
-            for group in self.cell.groups
-            if group.command and self.selection.falls_to_this_shard(group.name)
-        }
-        self.inventory.add_commands(COMMANDS, commands)
-        if selected := self.selection.among(commands):
-            self.note({"e": "planned", "module": COMMANDS, "tests": selected})
-            self.queue_tests(COMMANDS, selected)
-
-    def takes_tests(self, group: str) -> bool:
-        is_open = group in self.queues and not self.queues[group].is_closed
-        return is_open and not self.pytest_options.get("collectonly")
-
-    def count_planned(self, group: str, module: str, tests: int) -> None:
-        self.queues[group].timing.note_collected(module, tests)
-        self.tally.plan(tests)
-
-    def queue_tests(self, module: str, tests: Mapping[str, str], keep: str = "") -> list[str]:
-        """Hand each test to its group, but return those of the group `keep`."""
-        by_group: dict[str, list[str]] = {}
-        for test_id, group in tests.items():
-            by_group.setdefault(group, []).append(test_id)
-        by_group = {name: ids for name, ids in by_group.items() if self.takes_tests(name)}
-        for name, ids in by_group.items():
-            self.count_planned(name, module, len(ids))
-            if self.queues[name].group.command:
-                self.queues[name].add_script([Unit(module, ids)])
-            elif name != keep:
-                self.queues[name].add(Unit(module, ids))
-        return by_group.get(keep, [])
-
-    def record(self, group: str, test_id: str, result: Result, *, ran: bool = False) -> None:
-        """An attempt that no worker has reported itself."""
-        result = {**result, "at": self._outbox.now - result["seconds"]}
-        if self.round:
-            result["round"] = self.round
-        self.note({"e": "result", "id": test_id, "group": group, "last": ran, **result})
-
-    def finished(self, queue: GroupQueue, test_id: str, result: Result) -> bool:
-        """Count an attempt, or queue its retry. Returns whether the test is settled."""
-        queue.forget_failed_starts()
-        if not self.tally.settles(queue.group, test_id, result, may_retry=not queue.is_closed):
-            queue.add_script([Unit(module_of(test_id), [test_id])])
-            return False
-        verbose = self.pytest_options.get("verbose", 0) > 0
-        self._outbox.add(ShowResult(self.cell.id, test_id, result, verbose))
-        return True
-
-    def import_died(self, module: str, tries: int) -> bool:
-        """Whether another worker should try this module."""
-        deaths = self.inventory.count_import_death(module)
-        if deaths == 1:
-            self.tally.count_failure()
-        if deaths >= tries:
-            self.inventory.give_up_on(module)
-        return deaths < tries
-
-    def abandon(self, queue: GroupQueue) -> None:
-        """The group's workers cannot start. What waits for them stays `not-run`."""
-        for module in queue.close():
-            self.inventory.stop_awaiting(module, self.inventory.views.get(queue.group.name, ""))
-        self._ensure_scout()
+                self._work.expect_work()
 
     def stop(self, reason: str | None = None) -> None:
         if self.phase is CellPhase.CLOSED:
             return
         has_begun = self.phase is CellPhase.RUNNING and not self._options.install_only
-        is_finished = has_begun and not self.has_work and self.tally.done >= self.tally.planned
+        is_finished = (
+            has_begun
+            and not self._work.has_work
+            and self._work.tally.done >= self._work.tally.planned
+        )
         if reason and not is_finished:
-            self.problem(reason)
-        self.phase, self.was_cut_short = CellPhase.STOPPING, True
-        for queue in self.queues.values():
-            queue.close()
+            self._work.problem(reason)
+        self.phase = CellPhase.STOPPING
+        self._work.cut_short()
 
-    def next_round(self) -> bool:
-        """For `--repeat`. Each round has fresh workers, so none runs a test twice."""
-        if self.was_cut_short or self.round + 1 >= self._options.repeat:
+    def close_if_finished(self, may_start_lead: bool) -> bool:
+        """Close the cell if nothing is left to do, after its last round and its lead."""
+        has_begun = self.phase in (CellPhase.RUNNING, CellPhase.STOPPING)
+        if (
+            not has_begun
+            or self._assignments
+            or self._work.has_work
+            or self._work.begin_next_round()
+        ):
             return False
-        self.round += 1
-        self.tally.begin_round()
-        self.planner.queue_again()
-        self._queue_scripts()
-        return self.has_work
-
-    def close(self) -> None:
+        if self._lead and not self._lead.has_ended and (self._lead.process or may_start_lead):
+            self._lead.finish(self._work.ran_everything)
+            return False
         self.phase = CellPhase.CLOSED
-        for queue in self._pytest_queues:
-            if self.tally.threaded_nothing(queue.group):
-                self.notice(f"group {queue.group.name} is threaded but threaded no test")
-        for hook in self._unaware_hooks if self._sessions > 1 else ():
-            self.notice(
-                f"{hook} ran in several workers, each with its own share of the tests; "
-                'to run it once, let it return if hasattr(config, "workerinput")'
+        if self._plain_hook and self._work.sessions > 1:
+            self._work.notice(f"{self._plain_hook} ran in several workers, each with its own tests")
+        self._work.conclude()
+        return True
+
+    def note_time(self, context_wait: float, has_idle_cpus: bool) -> None:
+        """Bring the estimates up to date with the tests that are running now."""
+        running: dict[GroupQueue, list[tuple[float, str]]] = {}
+        for worker, assignment in self._assignments.items():
+            ages = running.setdefault(assignment.queue, [])
+            if worker.group.gpus:
+                assignment.queue.timing.note_context_wait(context_wait)
+            if worker.is_in_a_test and assignment.module is not None:
+                ages.append((self._own_seconds(worker, worker.seconds_on_this), assignment.module))
+        for queue, ages in running.items() if has_idle_cpus else ():
+            queue.timing.note_running({module: age for age, module in sorted(ages)})
+
+    def _own_seconds(self, worker: Worker, seconds: float) -> float:
+        """Take off what a worker's first test pays for all of them, such as a CUDA context."""
+        timing = self._assignments[worker].queue.timing
+        shared = 0 if worker.tests_run else timing.start_seconds + timing.context_wait
+        return max(0.0, seconds - shared)
+
+    def start(self, name: str, slot: int, role: Role, queue: GroupQueue, reason: str) -> Worker:
+        """Start a process for a queue. The lead's and the coverage report's have no work."""
+        start = StartWorker(
+            name,
+            self.cell.id,
+            queue.group,
+            role,
+            slot,
+            self._work.round,
+            tuple(self._work.planner.inventory.broken),
+            reason,
+            has_lead=self._lead is not None,
+            limit=self._admission.limit,
+            hooks_set_coverage=self.pytest_options.get("hooks_set_coverage", False),
+        )
+        self._outbox.add(start)
+        worker = Worker(start, self._outbox)
+        if self._lead and role == "lead":
+            self._lead.process = worker
+        else:
+            self._admission.note_start(name)
+            self._assignments[worker] = Assignment(queue, is_command=role == "command")
+        return worker
+
+    def withdraw(self, worker: Worker, error: str | None) -> None:
+        """Forget a worker that never started. With no `error`, it may be tried again."""
+        if worker.role == "lead":
+            self._end_lead(f"the lead could not start: {error}")
+            return
+        assignment = self._assignments.pop(worker)
+        assignment.give_back()
+        if error is not None:
+            advice = "; see `wrapper`" if worker.group.wrapper else ""
+            message = f"a worker of group {worker.group.name} could not start: {error}{advice}"
+            self._work.problem(message, "error")
+            self._work.abandon(assignment.queue)
+
+    def hear(self, worker: Worker, event: WorkerEvent) -> None:
+        if worker.role == "lead":
+            self._hear_lead(worker, event)
+            return
+        assignment = self._assignments[worker]
+        match event["e"]:
+            case "needs":
+                self._hear_needs(worker, event)
+            case "peek":
+                worker.answer(self._may_get_more(assignment))
+            case "ready":
+                assignment.queue.timing.note_start(worker.age)
+                self._work.discovered(worker.group.name, event)
+            case "ask":
+                assignment.take_back_batch()
+            case "collected":
+                self._hear_collected(worker, event)
+            case "result" if event["last"]:
+                self._hear_result(worker, event)
+            case "late":
+                self._work.tally.count_failure()
+            case "abort" if not worker.is_interrupted:
+                self._hear_abort(worker, event)
+        worker.hear(event)
+        if event["e"] in ("retire", "abort"):
+            assignment.give_back()
+        elif event["e"] == "join" and worker.is_joining:
+            self._lead = self._lead or Lead(worker.group)
+            if self._lead.has_ended:
+                worker.answer(False)
+            else:
+                self._lead.join(worker.name, event)
+
+    def _hear_needs(self, worker: Worker, event: SuiteNeeds) -> None:
+        worker.is_surplus = not self._admission.admit(
+            worker.name, worker.group.name, event["limit"]
+        )
+        worker.answer(not worker.is_surplus)
+        self._work.hold_to_one_worker()
+        if event["hook"] and not self._plain_hook:
+            self._plain_hook = event["hook"]
+            self._work.notice(
+                f"{event['hook']} is for a whole session, so each group runs as one plain pytest, "
+                'in turn; if it is right under pytest-xdist, set session-hooks = "xdist"'
             )
-        if self.is_discovered and not (self.was_cut_short or self._options.is_experiment):
-            self._report_names_without_tests()
-            for message in self.tally.missing_sanitizers():
-                self.problem(message)
-        self.note({"e": "set", "ended": self._outbox.now})
 
-    def _report_names_without_tests(self) -> None:
-        is_explained = self.is_narrowed or self.job.pytest_args
-        modules, tests = self.inventory.modules, self.inventory.tests
-        for group, entry in routing.paths_without_tests(self.cell, modules, tests):
-            if not (is_explained and entry in self.plan.paths_on_disk):
-                self.notice(f"groups.{group}.paths: {entry} matches no test")
-        if self.job.named and not self._options.shard:
-            names = (name for name in self.job.named if name not in self.selection.replaced)
-            for name in self.inventory.unknown_names(names):
-                self.problem(f"--test: there is no test {name}", "usage")
+    def _hear_collected(self, worker: Worker, event: Collected) -> None:
+        module, tests, own = event["module"], event["tests"], worker.group.name
+        planned = self._work.collected(own, event, worker.has_all_tests)
+        is_foreign = (
+            not (worker.has_all_tests or own in tests.values())
+            and routing.candidates(self.cell, module)[-1] != own
+        )
+        self._assignments[worker].imported(module, set(tests), planned, is_foreign)
 
-    def is_gone(self, test_id: str, group: str) -> bool:
-        """Whether a test that failed in an earlier run no longer exists."""
-        if module_of(test_id) == COMMANDS:
-            return group not in self.cell.group_names
-        is_anothers = group in self.cell.group_names and group not in self.job.groups
-        can_tell = self.is_discovered and not (self.job.pytest_args or self.was_cut_short)
-        return can_tell and not is_anothers and self.inventory.lacks(test_id)
+    def _hear_result(self, worker: Worker, result: Attempt) -> None:
+        assignment = self._assignments[worker]
+        queue, seconds = assignment.queue, self._own_seconds(worker, result["seconds"])
+        if seconds or worker.tests_run:
+            ran_child = result.get("ran_child", False)
+            queue.timing.note_result(assignment.module or "", seconds, ran_child)
+        starts_worth = result["seconds"] / max(queue.timing.start_seconds, 0.05)
+        queue.restarts.note_result(result["outcome"] in FAILING, starts_worth, not worker.tests_run)
+        self._settle(worker, assignment.finish_test(), result)
+
+    def _settle(self, worker: Worker, test_id: str, result: Result) -> None:
+        """Count an attempt, and show its result or queue its retry."""
+        queue = self._assignments[worker].queue
+        queue.forget_failed_starts()
+        worker.tests_run += 1
+        if self._work.tally.settles(queue.group, test_id, result, may_retry=not queue.is_closed):
+            worker.red_results += result["outcome"] in FAILING
+            verbose = self.pytest_options.get("verbose", 0) > 0
+            self._outbox.add(ShowResult(self.cell.id, test_id, result, verbose))
+        else:
+            worker.retried.append(result.get("nodeid", test_id))
+            queue.add_script([Unit(module_of(test_id), [test_id])])
+
+    def _blame_test(self, worker: Worker, result: Result) -> None:
+        test_id, result = (
+            self._assignments[worker].finish_test(),
+            worker.of_the_running_test(result),
+        )
+        self._work.record(worker.group.name, test_id, result, ran=True)
+        self._settle(worker, test_id, result)
+
+    def _hear_abort(self, worker: Worker, event: Abort) -> None:
+        message = event["message"]
+        if worker.is_in_a_test:
+            self._blame_test(worker, Result(outcome="error", message=message, threads=1, seconds=0))
+        worker.note_problem(message, event["details"], event["kind"])
+        self.stop()
+
+    def dismiss(self, worker: Worker, reason: str, exit: str = "finished") -> None:
+        self._assignments[worker].give_back()
+        worker.dismiss(reason, exit)
+
+    def answer(self, worker: Worker, failures_left: int | None, wanted_by: str | None) -> None:
+        """Give a waiting worker work, dismiss it, or let it wait for what others' imports bring.
+
+        `wanted_by` names a group that waits for a place.
+        """
+        queue = self._assignments[worker].queue
+        if queue.is_closed:
+            self.dismiss(worker, "its cell or group has stopped")
+        elif worker.is_surplus:
+            self.dismiss(worker, "its suite allows no further worker")
+        elif self._assignments[worker].failures_until_restart(worker.red_results) == 0:
+            self._restart(worker)
+        self._offer_work(worker, failures_left)
+        peers = (other for other in self._assignments.values() if other.queue is queue)
+        if not worker.is_waiting or any(peer.is_about_to_share for peer in peers):
+            return
+        if self._runs_in_turn or not self._work.may_get_work(queue):
+            self.dismiss(worker, "its group has no work left")
+        elif wanted_by:
+            self.dismiss(worker, f"it is idle, and group {wanted_by} needs its place")
+
+    def _restart(self, worker: Worker) -> None:
+        assignment = self._assignments[worker]
+        queue = assignment.queue
+        assignment.give_back()
+        reason = "a test failed, so the rest go on in a fresh worker"
+        worker.dismiss(reason, "a test failed" if queue.has_work else "finished")
+        if worker.red_results > 1 and queue.restarts.failures_per_restart > 1:
+            self._work.notice(
+                f"group {queue.group.name} had too many failures to replace its worker after each, "
+                "so some may follow from earlier ones"
+            )
+        if queue.has_work:
+            queue.restarts.note_restart()
+
+    def _offer_work(self, worker: Worker, failures_left: int | None) -> None:
+        assignment, group = self._assignments[worker], worker.group
+        while worker.is_waiting and (step := assignment.next_step()) is not None:
+            match step:
+                case Dismissal():
+                    self.dismiss(worker, step.reason)
+                case Import():
+                    command = CollectModule(do="collect", module=step.module)
+                    if known := self._work.planner.known_ids(step.module, group.name):
+                        command["known"] = known
+                    worker.send(command)
+                case Batch():
+                    message = "it was planned, but the worker that was to run it did not collect it"
+                    for test_id in step.absent:
+                        result = Result(outcome="not-run", message=message, threads=0, seconds=0)
+                        self._work.record(group.name, test_id, result)
+                        self._work.tally.settles(group, test_id, result, may_retry=False)
+                    if step.tests:
+                        is_last = not self._may_get_more(assignment)
+                        worker.send(assignment.command(is_last, failures_left, worker.red_results))
+                case _:
+                    unreachable(step)
+
+    def exited(self, worker: Worker, end: WorkerExited) -> None:
+        death, blame, subject = worker.exited(end)
+        if worker.role == "lead":
+            self._end_lead(*(blame.result["message"], blame.result["details"]) if blame else ())
+            return
+        if blame:
+            self._account_for(worker, blame, subject)
+        if worker.tests_run or not end.sanitizer_missing:
+            self._work.tally.note_sanitizer(worker.group, end.sanitizer_missing)
+        self._assignments.pop(worker).give_back()
+        if self._lead:
+            self._lead.worker_ended(worker, death)
+
+    def _account_for(self, worker: Worker, blame: Blame, subject: str) -> None:
+        assignment = self._assignments[worker]
+        result: Result = {**blame.result, "worker": worker.name}
+        match blame.target:
+            case "test":
+                self._blame_test(worker, result)
+            case "teardown":
+                self._work.tally.count_failure()
+                self._work.note({"e": "late", "id": subject, **result})
+            case "import":
+                result["seconds"] = round(worker.seconds_on_this, 3)
+                self._work.record(worker.group.name, subject, result)
+                if not self._work.import_died(subject, blame.tries):
+                    assignment.drop(subject)
+            case "start" | "shutdown":
+                worker.note_problem(result["message"], result["details"])
+                if blame.target == "start" and assignment.queue.count_failed_start() >= blame.tries:
+                    assignment.give_back()
+                    self._work.abandon(assignment.queue)
+            case _:
+                unreachable(blame.target)
+
+    def _hear_lead(self, process: Worker, event: WorkerEvent) -> None:
+        assert self._lead
+        process.hear(event)
+        if event["e"] == "abort":
+            self._work.problem(event["message"], event["kind"])
+            self.stop()
+        elif event["e"] == "ask" and (prepared := self._lead.asked()):
+            for worker in self._assignments:
+                if worker.name == prepared and worker.is_joining:
+                    worker.answer(True)
+
+    def _end_lead(self, failure: str = "", details: str = "") -> None:
+        assert self._lead
+        self._lead.has_ended = True
+        if failure:
+            self._work.note(
+                {"e": "problem", "kind": "failed", "message": failure, "details": details}
+            )
+            self.stop()
+        for worker in self._assignments:
+            if worker.is_joining:
+                worker.answer(False)

@@ -42,6 +42,7 @@ class Supervisor:
         listener: Listener,
     ) -> None:
         self._state = state
+        self._jobs = facts.jobs
         self._logs = facts.logs
         self._deadline = facts.options.deadline
         self._system = system
@@ -114,7 +115,7 @@ class Supervisor:
             yield self._launcher.conclude(start, process)
 
     def _is_disk_full(self) -> bool:
-        """A test can exit with the same code, or close the worker's journal."""
+        """Try the disk, since a test can exit with the same code or close the worker's journal."""
         probe = self._logs.folder / "probe"
         try:
             probe.write_bytes(bytes(1 << 18))
@@ -150,7 +151,7 @@ class Supervisor:
             case actions.RunSetup():
                 # The run that has the turn may need the GPU that we are holding others off.
                 self._launcher.stop_waiting_for_devices()
-                job = self._state.cells[action.cell].job
+                job = self._jobs[action.cell]
                 self._setup.begin_turn(job, self._provisioner.environments[action.cell])
             case actions.EndSetupTurn():
                 self._setup.end_turn()
@@ -165,7 +166,7 @@ class Supervisor:
     def _start(self, start: actions.StartWorker) -> events.Event:
         if not self._launcher.lease_devices(start):
             return events.DevicesBusy(start.worker)
-        job = self._state.cells[start.cell].job
+        job = self._jobs[start.cell]
         try:
             process = self._launcher.launch(start, job, self._provisioner.environments[start.cell])
         except (OSError, CannotRun) as error:

@@ -17,7 +17,7 @@ from orchestrator.machine.gpus import Gpu, Gpus
 from orchestrator.matrix import axes
 from orchestrator.matrix.model import Cell, XfailRule
 from orchestrator.protocol.ids import TestId
-from orchestrator.protocol.messages import BASETEMP_NOTE, Session, WorkerConfig
+from orchestrator.protocol.messages import BASETEMP_NOTE, Selector, Session, WorkerConfig
 from orchestrator.runner.core.actions import StartWorker
 from orchestrator.runner.job import Job, Options
 from orchestrator.runner.shell.logs import Logs
@@ -32,6 +32,7 @@ class RunFacts(NamedTuple):
     """What is the same for all the workers of a run."""
 
     root: Path
+    jobs: Mapping[str, Job]  # by cell
     options: Options
     gpus: Gpus
     logs: Logs
@@ -41,7 +42,7 @@ class RunFacts(NamedTuple):
 
 
 def located(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    """With a bare program looked up in the cell. Windows would search the supervisor's PATH."""
+    """Look a bare program up in the cell, since Windows would search the supervisor's PATH."""
     import shutil
 
     found = None if os.path.dirname(command[0]) else shutil.which(command[0], path=env["PATH"])
@@ -80,7 +81,7 @@ def variables(
 
 
 def from_cwd(arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool) -> list[str]:
-    """Paths and ids are written from the project's root, but pytest reads them from its `cwd`."""
+    """Rewrite paths and ids from the project's root to pytest's `cwd`."""
     if cwd == root:
         return list(arguments)
     converted = []
@@ -105,7 +106,7 @@ def from_cwd(arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool
 
 
 def machine_matches(rule: XfailRule, gpus: Gpus, devices: Sequence[Gpu]) -> bool:
-    """Every device that the worker may use must match. A fact that cannot be read never does."""
+    """Whether every device that the worker may use matches. An unknown fact never does."""
     condition = {
         fact: [axes.spelled(fact, pattern).lower() for pattern in patterns]
         for fact, patterns in (rule.machine or {}).items()
@@ -133,7 +134,7 @@ def config_for(
             "folder": str(host.common_folder()),
         },
         session=session_of(start, facts.uid, logs, facts.has_several_cells),
-        lead=start.lead if start.role == "lead" else None,
+        role="tests" if start.role == "command" else start.role,
         events_file=str(events_file(logs, start.worker)),
         files=str(logs.prefix(start.worker)),
         stop_file=str(logs.folder / STOP_FILE),
@@ -142,13 +143,8 @@ def config_for(
         typed=from_cwd(job.pytest_args, root, cwd, are_paths=False),
         inherited=(job.environment or os.environ).get("PYTEST_ADDOPTS", ""),
         selectors=[
-            {
-                "name": one.name,
-                "paths": list(one.paths),
-                "markers": one.markers,
-                "uses": list(one.uses),
-            }
-            for one in cell.groups
+            Selector(name=own.name, paths=list(own.paths), markers=own.markers, uses=list(own.uses))
+            for own in cell.groups
         ],
         threads=group.threads,
         iterations=group.iterations,
@@ -156,6 +152,7 @@ def config_for(
         sanitizer=group.sanitizer,
         gpus=group.gpus,
         collect=cell.collect,
+        session_hooks=cell.session_hooks,
         broken=list(start.broken),
         python=list(cell.python.release),
         free_threaded=cell.free_threaded,
@@ -175,7 +172,7 @@ def config_for(
         coverage_folder=str(
             logs.folder / ("coverage" + re.sub(r"\W", "-", f"/{cell.cwd}").rstrip("-"))
         ),
-        combine_coverage=start.role == "coverage",
+        hooks_set_coverage=start.hooks_set_coverage,
         apply_coverage_threshold=not facts.options.shard,
         round=start.round,
     )
@@ -191,13 +188,13 @@ def session_of(start: StartWorker, run_uid: str, logs: Logs, is_one_of_several: 
         uid=uid,
         folder=str(logs.raw / _SESSIONS / uid[:8]),
         is_one_of_several=is_one_of_several,
-        has_lead=start.lead == "first",
-        has_one_worker=start.has_one_worker,
+        has_lead=start.has_lead,
+        limit=start.limit,
     )
 
 
 def clear_sessions(logs: Logs) -> None:
-    """When the run ends. From now on pytest may delete the cells' temporary folders as old."""
+    """Delete the sessions' folders, and unlock their temporary ones for pytest to clean up."""
     folder = logs.raw / _SESSIONS
     if folder.exists():
         import shutil

@@ -14,26 +14,35 @@ import pytest
 from ...protocol import selectors
 from ...protocol.ids import TestId, module_of
 from ...protocol.messages import CollectionError, Order, bounded
-from ..compat.pytest_internals import marker_test
+from ..compat.pytest_internals import has_wide_parameters, is_given_wide_parameters, marker_test
 from ..link import Link
+from ..options import Options
 from ..results import failure_text, skip_reason, summary_line
-from .planning import Planning
+from ..session import known_plugins
+from ..session.membership import Membership
+from ..session.needs import Needs
+from . import order
 
 _SITE_PACKAGES = tuple(
     os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("purelib", "platlib")
 )
+_PATCHING = {name for known in known_plugins.KNOWN.values() for name in known.lasting_patches}
 
 
 class Collection:
     """Finds the modules as pytest starts, and turns each into tests when it is asked for."""
 
-    def __init__(self, link: Link, planning: Planning) -> None:
+    def __init__(self, link: Link, needs: Needs, membership: Membership, options: Options) -> None:
         self._link = link
-        self._planning = planning
+        self._needs = needs
+        self._membership = membership
+        self._options = options
         self._worker = link.config
         self._deferring = self._is_discovered = False
         self._names: dict[Path, str] = {}
         self._deferred: dict[str, list[pytest.File]] = defaultdict(list)
+        self._opened: dict[str, list[pytest.Item]] = {}  # imported, and not yet shown to hooks
+        self._as_collected: list[pytest.Item] = []
         self._items: dict[str, list[pytest.Item]] = defaultdict(list)
         self._errors: list[CollectionError] = []
         self._markers: dict[str, Callable[[pytest.Item], bool]] = {}
@@ -78,14 +87,15 @@ class Collection:
             self.modules = dict.fromkeys(self._items)
             tests = self._by_id(session.items)
             groups = {test_id: self.group_of(test_id, item) for test_id, item in tests.items()}
-            self.order = self._planning.order_of(tests, groups)
+            was_sorted = order.crosses_modules(self._as_collected, session.items)
+            self.order = order.order_of(tests, groups, self._needs, was_sorted)
         else:
             self.modules.update(dict.fromkeys(self._items))
         return result
 
     @property
     def has_all_tests(self) -> bool:
-        return self._planning.wants_all_tests
+        return self._needs.wants_all_tests
 
     @property
     def unopened(self) -> list[str]:
@@ -100,13 +110,20 @@ class Collection:
             return (yield)
         self._is_discovered, self._deferring = True, False
         self._link.begin("start-up")  # a crash in a hook is not the last module's
-        files = [node.path for nodes in self._deferred.values() for node in nodes]
-        self._planning.review(session, files)
+        self._membership.review(session.config)  # every conftest has been loaded by now
+        if self._options.schedules_groups:
+            self._needs.need_all_tests("--dist loadgroup ties tests together")
+        elif len(self._deferred) > 1 and has_wide_parameters(session):
+            self._needs.need_all_tests("a fixture that modules share has parameters")
         if self.has_all_tests and self._deferred:
             self._import_the_rest(session, items)
             self._link.begin("start-up")
-        with self._planning.watching_order(session.config, items):
-            return (yield)
+        self._as_collected = list(items)
+        # A suite that is run with workers is used to an order that holds only within each.
+        expects_workers = self._options.asks_for_xdist or self._worker["session_hooks"] == "xdist"
+        if self._worker["collect"] != "lazy" and not expects_workers:
+            order.hold_to_the_order_of_hooks(session, self._needs)
+        return (yield)
 
     def _import_the_rest(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         named = {item.nodeid for item in items}
@@ -156,6 +173,9 @@ class Collection:
         )
         if report.skipped:
             return {**error, "outcome": "skipped", "message": skip_reason(report)}
+        raised = getattr(getattr(report, "call", None), "excinfo", None)
+        if raised and isinstance(raised.value.__cause__ or raised.value, SyntaxError):
+            error["is_syntax_error"] = True
         details = bounded(failure_text(report))
         return {**error, "message": summary_line(report), "details": details}
 
@@ -167,17 +187,33 @@ class Collection:
     def load(self, session: pytest.Session, module: str) -> dict[str, pytest.Item]:
         """Import a module if that is still to do, and return its selected tests by id."""
         items = self._items.pop(module, [])
-        if nodes := self._deferred.pop(module, None):
+        self._open(session, module)
+        if (fresh := self._opened.pop(module, None)) is not None:
             named = {item.nodeid for item in items}
-            fresh = [item for node in nodes for item in session.genitems(node)]
             session.items = fresh = [item for item in fresh if item.nodeid not in named]
             hook = session.config.hook
             hook.pytest_collection_modifyitems(session=session, config=session.config, items=fresh)
             hook.pytest_collection_finish(session=session)
             session.testscollected += len(session.items)
             items += session.items
-            self._planning.check_module(session.items)
+        if not self.has_all_tests and self._worker["collect"] == "auto":
+            self._allow_for_wide_fixtures(session, items)
         return self._by_id(items)
+
+    def _open(self, session: pytest.Session, module: str) -> None:
+        if nodes := self._deferred.pop(module, None):
+            self._opened[module] = [item for node in nodes for item in session.genitems(node)]
+
+    def _allow_for_wide_fixtures(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        """Deal with what outlasts a module, and shows only once the module has been imported."""
+        if any(not _PATCHING.isdisjoint(getattr(item, "fixturenames", ())) for item in items):
+            for module in list(self._deferred):
+                self._open(session, module)
+        if len(self.modules) > 1 and any(map(is_given_wide_parameters, items)):
+            self._link.notice(
+                "tests give parameters to a fixture that modules share, so each module builds it "
+                'again; collect = "all" builds it once for each parameter'
+            )
 
     def _by_id(self, items: list[pytest.Item]) -> dict[str, pytest.Item]:
         tests: dict[str, pytest.Item] = {}

@@ -1,1 +1,1 @@
-"""Every private name of pytest and its plugins that a worker uses."""
+"""Every private name of pytest, its plugins and the CUDA libraries that a worker uses."""

@@ -1,4 +1,4 @@
-"""Every private name of pytest that the worker relies on. Those for threads are in `for_copies`.
+"""Every private name of pytest that the worker relies on. Copies have `pytest_for_copies`.
 
 tests/command/test_private_names.py calls each function here, on the oldest and newest pytest.
 """
@@ -8,9 +8,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import inspect
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, TextIO
@@ -99,12 +99,14 @@ def has_wide_parameters(session: pytest.Session) -> bool:
     if hasattr(manager, "_get_all_fixture_defs"):
         fixtures = manager._get_all_fixture_defs()
     else:  # before pytest 9.2
-        fixtures = (one for same_name in manager._arg2fixturedefs.values() for one in same_name)
-    for fixture in (one for one in fixtures if one.scope in ("session", "package")):
-        code = getattr(inspect.unwrap(fixture.func), "__code__", None)
-        if fixture.params or (code and "param" in code.co_names):  # as with `indirect`
-            return True
-    return False
+        fixtures = itertools.chain(*manager._arg2fixturedefs.values())
+    return any(fixture.params for fixture in fixtures if fixture.scope in ("session", "package"))
+
+
+def is_given_wide_parameters(item: pytest.Item) -> bool:
+    """Whether `parametrize` gives the test a value that lasts beyond its module."""
+    scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
+    return any(scope.value in ("session", "package") for scope in scopes.values())
 
 
 def limits_warnings(config: pytest.Config) -> bool:
@@ -170,15 +172,33 @@ def terminal_into(config: pytest.Config, stream: TextIO) -> Iterator[None]:
 def surround_hook(
     hook: pluggy.HookImpl, context: Callable[[], contextlib.AbstractContextManager[None]]
 ) -> None:
-    """Have one plugin's hook, which is no wrapper, run within a context."""
-    function = hook.function
+    """Have one plugin's hook run within a context. A wrapper leaves it while it yields."""
+    function: Any = hook.function
 
-    @functools.wraps(function)
-    def surrounded(*arguments: object) -> object:
+    def plain(*arguments: object) -> object:
         with context():
             return function(*arguments)
 
-    hook.function = surrounded  # type: ignore[misc]
+    def wrapper(*arguments: object) -> Generator[None, object, object]:
+        steps = function(*arguments)
+        resume = functools.partial(steps.send, None)
+        while True:
+            with context():
+                try:
+                    resume()
+                except StopIteration as end:
+                    return end.value
+            try:
+                resume = functools.partial(steps.send, (yield))
+            except BaseException as error:
+                resume = functools.partial(steps.throw, error)
+
+    surrounded: Any = wrapper if hook.wrapper or hook.hookwrapper else plain
+    replace_hook(hook, functools.wraps(function)(surrounded))
+
+
+def replace_hook(hook: pluggy.HookImpl, function: Callable[..., object]) -> None:
+    hook.function = function  # type: ignore[misc]
 
 
 def silence(config: pytest.Config, plugin: object, hooks: Sequence[str]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import re
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -21,11 +20,6 @@ VARIABLES = (WORKER_VARIABLE, "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUN
 GROUP_MARKER = "xdist_group"
 CONTROLLER = "dsession"  # the plugin whose presence means that tests run elsewhere
 NODE_HOOKS = ("pytest_configure_node", "pytest_testnodeready", "pytest_testnodedown")
-# How code asks whether it is in a worker.
-VARIABLE = re.compile(rf"{WORKER_VARIABLE}\b")
-ANY_SIGN = re.compile(
-    rf"worker(in|out)put|is_xdist_|get_xdist_worker_id|{CONTROLLER}|{VARIABLE.pattern}"
-)
 
 WorkerInput = dict[str, Any]
 
@@ -68,15 +62,18 @@ def group_of(item: pytest.Item) -> str:
 class Fixtures:
     """For a worker in a cell that has no xdist."""
 
-    @pytest.fixture(scope="session")
-    def worker_id(self, pytestconfig: Any) -> str:
-        """The worker's name: `gw0`, `gw1` and so on."""
-        return str(pytestconfig.workerinput["workerid"])
+    def __init__(self, given: WorkerInput) -> None:
+        self._given = given
 
     @pytest.fixture(scope="session")
-    def testrun_uid(self, pytestconfig: Any) -> str:
+    def worker_id(self) -> str:
+        """The worker's name: `gw0`, `gw1` and so on."""
+        return str(self._given["workerid"])
+
+    @pytest.fixture(scope="session")
+    def testrun_uid(self) -> str:
         """What the workers of one cell in one run have in common."""
-        return str(pytestconfig.workerinput["testrunuid"])
+        return str(self._given["testrunuid"])
 
 
 class Hooks:

@@ -7,8 +7,9 @@ from collections.abc import Container, Generator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...protocol.unpatched import Real
+from ..compat import allocators
 from ..gauges import this_process
-from . import allocators, driver
+from . import driver
 
 if TYPE_CHECKING:
     from .api import Driver
@@ -41,10 +42,10 @@ class DeviceMemory(NamedTuple):
         """What has been allocated and not freed, leaving out what allocators merely cache."""
         taken = self.used - earlier.used
         if self.free is not None and earlier.free is not None and self.devices == earlier.devices:
-            taken += max(0, earlier._free_or_accounted_for() - self._free_or_accounted_for())
+            taken += max(0, earlier.free_or_accounted_for() - self.free_or_accounted_for())
         return taken
 
-    def _free_or_accounted_for(self) -> int:
+    def free_or_accounted_for(self) -> int:
         return (self.free or 0) + self.reserved + self.in_pools
 
 

@@ -8,8 +8,9 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..compat import allocators
 from ..gauges import GIB, address_limit, this_process
-from . import allocators, driver, nvml
+from . import driver, nvml
 from .classifier import State
 
 if TYPE_CHECKING:

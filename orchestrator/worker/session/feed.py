@@ -18,15 +18,16 @@ import pytest
 
 from ...protocol.masking import masked
 from ...protocol.messages import WorkerConfig
-from ..compat import bdd, pytest_internals, xdist
+from ..compat import bdd, pytest_internals
 from ..link import Link
+from .identity import WorkerIdentity
 
 Kind = Literal["node", "collected", "collectreport", "start", "report", "finish", "warning", "end"]
 _PRIMITIVES: tuple[type[Any], ...] = (bool, int, float, bytes)
 
 
 def _plain(value: Any, secrets: Mapping[str, str]) -> Any:
-    """In built-in types only."""
+    """Convert a value to built-in types, with the secrets masked."""
     if isinstance(value, str):
         return masked("".join(value), secrets)
     if isinstance(value, dict):
@@ -71,10 +72,10 @@ def take(path: str) -> list[Any]:
 class Feed:
     """Writes down a worker's reports and warnings, for the lead to replay when it has ended."""
 
-    def __init__(self, link: Link, config: pytest.Config, given: xdist.WorkerInput) -> None:
+    def __init__(self, link: Link, config: pytest.Config, identity: WorkerIdentity) -> None:
         self._link = link
         self._config = config
-        self._given = given
+        self._identity = identity
         self._file = create(path_of(link.config, "feed"))
 
     def _add(self, kind: Kind, *values: object) -> None:
@@ -87,7 +88,7 @@ class Feed:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._add("node", self._given, pytest_internals.conftests_of(self._config))
+        self._add("node", self._identity.input, pytest_internals.conftests_of(self._config))
         self.pytest_collection_finish(session)  # which may have come before this was registered
         return (yield)
 
@@ -109,7 +110,7 @@ class Feed:
         self._add("finish", nodeid, location)
 
     def add_failure(self, item: pytest.Item, text: str) -> None:
-        """For what is found after a test's last report, such as a leak."""
+        """Report a failure that was found after the test's last report, such as a leak."""
         report = pytest.TestReport(item.nodeid, item.location, {}, "failed", text, "teardown")
         self.pytest_runtest_logreport(report)
 
@@ -122,8 +123,8 @@ class Feed:
             self._add("warning", *source, found.filename, found.lineno, when, nodeid, location)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: Any) -> Generator[None]:
-        output = session.config.workeroutput
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        output = self._identity.output
         output.update(exitstatus=int(session.exitstatus), shouldfail=False, shouldstop=False)
         try:
             return (yield)

@@ -1,72 +1,107 @@
-"""Give a worker the identity that one of pytest-xdist's would have."""
+"""Give a worker the identity that one of pytest-xdist's would have, or hide it for a while."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
 
 from ...protocol import locks
 from ...protocol.messages import Identity
-from ..compat import pytest_internals, xdist
-from . import known_plugins
+from ..compat import xdist
 
 
-def claim(identity: Identity, uid: str) -> xdist.WorkerInput:
-    """Take the lowest number that no worker on the machine has, and set xdist's variables."""
-    index = identity["index"]  # unique in its own run, at least
+def _claim_number(identity: Identity) -> int:
+    """Take the lowest number that no worker on the machine has."""
     folder = identity["folder"]
     with contextlib.suppress(OSError):
         with contextlib.suppress(FileExistsError):
             os.makedirs(folder)
             os.chmod(folder, 0o777)  # the runs of other users have ports and databases too
         paths = (os.path.join(folder, f"worker-{number}") for number in itertools.count())
-        index = next(n for n, path in enumerate(paths) if locks.try_lock(path) is not None)
-    given = xdist.workerinput(index, max(identity["count"], index + 1), uid)
-    os.environ.update(xdist.variables(given))
-    return given
+        return next(n for n, path in enumerate(paths) if locks.try_lock(path) is not None)
+    return identity["index"]  # unique in its own run, at least
 
 
-def attach(config: pytest.Config, given: xdist.WorkerInput, on_asking: Callable[[], None]) -> None:
-    """Add `workerinput` and `workeroutput`. Whoever asks for them may be expecting a lead.
+class WorkerIdentity:
+    """xdist's variables, and `workerinput` and `workeroutput` on the config."""
 
-    Plugins that the supervisor already looks after see neither, and pytest's own need no lead.
-    """
-    values = {"workerinput": given, "workeroutput": {}}
+    def __init__(self, identity: Identity, uid: str) -> None:
+        number = _claim_number(identity)
+        self.input = xdist.workerinput(number, max(identity["count"], number + 1), uid)
+        self.output: dict[str, Any] = {}
+        self._attributes: dict[str, Any] = {}  # the config's, once there is one
+        self._is_shown = True
+        self._show(True)
 
-    def find(_: object, name: str) -> Any:
-        if name in values:
-            module = sys._getframe(1).f_globals.get("__name__", "")
-            package = known_plugins.package_of_module(module)
-            known = known_plugins.KNOWN.get(package)
-            if not (known and known.plain):
-                if name == "workerinput" and package not in ("_pytest", known_plugins.OWN_PACKAGE):
-                    on_asking()
-                return values[name]
-        raise AttributeError(f"'Config' object has no attribute {name!r}")
+    def attach(self, config: pytest.Config) -> None:
+        self.input["testrunuid"] = (
+            getattr(config.option, "testrunuid", None) or self.input["testrunuid"]
+        )
+        self._attributes = vars(config)
+        self._show(True)
+        if not xdist.is_installed(config):
+            config.pluginmanager.register(xdist.Fixtures(self.input))
+            about = "run in one worker with the other tests of that name"
+            config.addinivalue_line("markers", f"{xdist.GROUP_MARKER}(name): {about}")
 
-    config.__class__ = type("Config", (type(config),), {"__getattr__": find})
-    for hook in config.hook.pytest_configure.get_hookimpls():
-        known = known_plugins.KNOWN.get(known_plugins.package_of(hook.plugin))
-        if known and known.plain:
-            pytest_internals.surround_hook(hook, functools.partial(_without, xdist.WORKER_VARIABLE))
-    if not xdist.is_installed(config):
-        config.pluginmanager.register(xdist.Fixtures())
-        about = "run in one worker with the other tests of that name"
-        config.addinivalue_line("markers", f"{xdist.GROUP_MARKER}(name): {about}")
+    def _show(self, is_shown: bool) -> None:
+        self._is_shown = is_shown
+        attributes = {"workerinput": self.input, "workeroutput": self.output}
+        if is_shown:
+            self._attributes.update(attributes)
+            os.environ.update(xdist.variables(self.input))
+        else:
+            for name in attributes:
+                self._attributes.pop(name, None)
+            for name in xdist.VARIABLES:
+                os.environ.pop(name, None)
+
+    @contextlib.contextmanager
+    def shown(self, is_shown: bool) -> Iterator[None]:
+        """With False, the process looks like a plain pytest."""
+        before = self._is_shown
+        if is_shown == before:
+            yield
+            return
+        self._show(is_shown)
+        try:
+            yield
+        finally:
+            self._show(before)
+
+
+class ShownToTests:
+    """A plugin for where tests run inside a hook from which the identity is hidden."""
+
+    def __init__(self, identity: WorkerIdentity) -> None:
+        self._identity = identity
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
+        with self._identity.shown(True):
+            return (yield)
+
+    pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
 
 
 @contextlib.contextmanager
-def _without(variable: str) -> Iterator[None]:
-    value = os.environ.pop(variable, None)
+def on_reading_worker_variable(notify: Callable[[], None]) -> Iterator[None]:
+    """Call `notify` whenever code asks the environment whether it is in a worker."""
+    environ: Any = os.environ
+    encode = environ.encodekey
+
+    def encode_and_tell(name: str) -> object:
+        if name == xdist.WORKER_VARIABLE:
+            notify()
+        return encode(name)
+
+    environ.encodekey = encode_and_tell
     try:
         yield
     finally:
-        if value is not None:
-            os.environ[variable] = value
+        environ.encodekey = encode

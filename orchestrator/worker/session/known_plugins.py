@@ -1,4 +1,4 @@
-"""What well-known plugins need of a run in several processes, where their hooks do not show it."""
+"""What well-known plugins need of a run in several processes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
+import pluggy
 import pytest
 
 OWN_PACKAGE = __name__.partition(".")[0]
@@ -26,9 +27,9 @@ class Known(NamedTuple):
     outputs: tuple[str, ...] = ()  # files that cells must not share
     lead_only: tuple[str, ...] = ()  # flags that are turned off in workers
     if_partial: Mapping[str, bool] = MappingProxyType({})  # for a lead that saw only some tests
-    rewrites: Callable[[argparse.Namespace], object] = lambda _: (
-        False
-    )  # the user's files, at its end
+    # Whether, with these options, it rewrites the user's files as the session ends.
+    rewrites: Callable[[argparse.Namespace], object] | None = None
+    lasting_patches: tuple[str, ...] = ()  # fixtures that would patch the modules imported later
 
 
 def _edits_inline_snapshots(option: argparse.Namespace) -> bool:
@@ -38,19 +39,27 @@ def _edits_inline_snapshots(option: argparse.Namespace) -> bool:
 
 _MYPY = ("", "_config_file", "_report_style", "_ignore_missing_imports", "_no_status_check")
 
-# By top-level package. An entry with no needs spares the plugin the guesses of `needs.py`.
+# Their hooks are right in any number of workers, on one module at a time.
+_NEED_NOTHING = (
+    *("_hypothesis_pytestplugin", "_pytest", "anyio", "pytest_asyncio", "pytest_check"),
+    *("pytest_custom_exit_code", "pytest_datadir", "pytest_describe", "pytest_enabler"),
+    *("pytest_examples", "pytest_forked", "pytest_freezer", "pytest_httpserver"),
+    *("pytest_metadata", "pytest_pretty", "pytest_repeat", "pytest_ruff", "pytest_run_parallel"),
+    *("pytest_shard", "pytest_socket", "pytest_subtests", "pytest_timeout", "pytest_unordered"),
+    *("xdist", OWN_PACKAGE),
+)
+
+# By top-level package.
 KNOWN: Mapping[str, Known] = {
-    "_hypothesis_pytestplugin": Known(),
-    "_pytest": Known(),
+    **dict.fromkeys(_NEED_NOTHING, Known()),
     "allure_pytest": Known(
         when=("allure_report_dir",),
         lead=True,
         outputs=("allure_report_dir",),
         lead_only=("clean_alluredir",),
     ),
-    "anyio": Known(),
     "inline_snapshot": Known(plain=True, rewrites=_edits_inline_snapshots),
-    "pyfakefs": Known(),
+    "pyfakefs": Known(lasting_patches=("fs_session",)),
     "pytest_bdd": Known(when=("cucumber_json_path",), lead=True, outputs=("cucumber_json_path",)),
     "pytest_benchmark": Known(
         when=("benchmark_json", "benchmark_save", "benchmark_autosave", "benchmark_histogram"),
@@ -58,32 +67,28 @@ KNOWN: Mapping[str, Known] = {
         plain=True,
         outputs=("benchmark_json",),
     ),
+    "pytest_cases": Known(all_tests=True),
     "pytest_codspeed": Known(when=("codspeed",), one_worker=True, plain=True),
     "pytest_cov": Known(plain=True),
     "pytest_csv": Known(when=("csv_path",), lead=True, outputs=("csv_path",)),
-    "pytest_custom_exit_code": Known(),
     "pytest_dependency": Known(all_tests=True, markers=("dependency",)),
     "pytest_depends": Known(all_tests=True, markers=("depends",)),
     "pytest_django": Known(all_tests=True, keeps_order=True),
     "pytest_harvest": Known(lead=True, all_tests=True, one_worker=True),
     "pytest_html": Known(when=("htmlpath",), lead=True, outputs=("htmlpath",)),
-    "pytest_httpserver": Known(),
     "pytest_instafail": Known(plain=True),
     "pytest_jsonreport": Known(when=("json_report",), lead=True, outputs=("json_report_file",)),
+    "pytest_lazy_fixtures": Known(all_tests=True),
     "pytest_md_report": Known(when=("md_report",), lead=True, outputs=("md_report_output",)),
-    "pytest_metadata": Known(),
+    "pytest_mock": Known(lasting_patches=("session_mocker", "package_mocker")),
     "pytest_mypy": Known(when=tuple(f"mypy{end}" for end in (*_MYPY, "_xfail")), all_tests=True),
     "pytest_order": Known(all_tests=True, markers=("order",)),
     "pytest_ordering": Known(all_tests=True, markers=("run", "first", "second", "last")),
     "pytest_picked": Known(when=("picked",), all_tests=True),
-    "pytest_pretty": Known(),
     "pytest_randomly": Known(plain=True),
     "pytest_reportlog": Known(when=("report_log",), lead=True, outputs=("report_log",)),
     "pytest_rerunfailures": Known(plain=True),
     "pytest_reverse": Known(when=("reverse",), all_tests=True, one_worker=True),
-    "pytest_ruff": Known(),
-    "pytest_run_parallel": Known(),
-    "pytest_shard": Known(),
     "pytest_split": Known(
         when=("splits", "store_durations"),
         lead=True,
@@ -99,7 +104,6 @@ KNOWN: Mapping[str, Known] = {
         all_tests=True,
         if_partial={"disable_unused_snapshots": True, "warn_unused_snapshots": True},
     ),
-    "xdist": Known(),
 }
 
 
@@ -111,6 +115,18 @@ def package_of(plugin: object) -> str:
 
 def package_of_module(name: str) -> str:
     return "" if name.endswith("conftest") else name.partition(".")[0]
+
+
+def module_of(hook: pluggy.HookImpl) -> str:
+    return getattr(hook.function, "__module__", None) or ""
+
+
+def row_of(hook: pluggy.HookImpl) -> Known | None:
+    return KNOWN.get(package_of_module(module_of(hook)))
+
+
+def is_unknown(hook: pluggy.HookImpl) -> bool:
+    return row_of(hook) is None
 
 
 def installed(config: pytest.Config) -> Iterator[tuple[str, Known]]:

@@ -15,13 +15,15 @@ from typing import Any
 import pytest
 
 from ...protocol.messages import NodeDown, NodeUp, unreachable
-from ..compat import bdd, pytest_internals, xdist
+from ..compat import bdd, cov, pytest_internals, xdist
 from ..compat.run_parallel import RunParallel
 from ..link import Link
-from . import coverage, feed, known_plugins, needs
+from . import feed, known_plugins
+from .needs import SESSION_HOOKS, Needs, unknown_hooks
 
 # Set for one process's own use, and not for the processes that it starts.
-_OWN_VARIABLES = (*coverage.VARIABLES, "PYTEST_VERSION", "PYTEST_CURRENT_TEST")
+_OWN_VARIABLES = (*cov.VARIABLES, "PYTEST_VERSION", "PYTEST_CURRENT_TEST")
+_OF_A_PLAIN_PYTEST = (*SESSION_HOOKS, "pytest_runtest_logreport")
 
 
 class Lead:
@@ -29,7 +31,7 @@ class Lead:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._is_first = link.config["lead"] == "first"
+        self._needs = Needs(link.config)
         for name in xdist.VARIABLES:
             os.environ.pop(name, None)
         self._variables_at_start = dict(os.environ)
@@ -37,7 +39,6 @@ class Lead:
         self._heard_from = 0
         self._collected: set[str] = set()
         self._said_by_others: set[object] = set()  # each worker that imports a module repeats it
-        self.unreported_sources: set[str] = set()  # their summaries tell of one process only
         self.failed_reports = 0
         self.finished = False
 
@@ -46,11 +47,10 @@ class Lead:
         manager = config.pluginmanager
         for plugin in manager.get_plugins():
             known = known_plugins.KNOWN.get(known_plugins.package_of(plugin))
-            if known and known.plain and plugin is not coverage.plugin_of(config):
+            if known and known.plain and plugin is not cov.plugin_of(config):
                 manager.unregister(plugin)
-        if self._is_first:
-            xdist.pose_as_controller(config, self._link.config["identity"]["count"])
-            manager.register(object(), xdist.CONTROLLER)
+        xdist.pose_as_controller(config, self._link.config["identity"]["count"])
+        manager.register(object(), xdist.CONTROLLER)
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -58,16 +58,21 @@ class Lead:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_cmdline_main")
     def pytest_before_plugins(self, config: pytest.Config) -> Generator[None, object, object]:
-        self._leave_out_local_work(config)
+        self._needs.review(config)
+        self._silence_plain_hooks(config)
         return (yield)
 
-    def _leave_out_local_work(self, config: pytest.Config) -> None:
-        """A hook that reads no results has done its work in the workers, and has none here."""
-        for plugin in needs.unknown_plugins(config, self._link.config["root"]):
-            if plugin.expects_a_lead or plugin.reads_results:
-                continue
-            self.unreported_sources.update(hook.__module__ for hook in plugin.hooks.values())
-            pytest_internals.silence(config, plugin.plugin, plugin.hooks_for_workers_only)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        self._silence_plain_hooks(session.config)  # of the plugins that others have registered
+        return (yield)
+
+    def _silence_plain_hooks(self, config: pytest.Config) -> None:
+        """Take off the hooks to which each worker is a plain pytest, since they work there."""
+        aware = [hook.plugin for hook in unknown_hooks(config, xdist.NODE_HOOKS)]
+        for hook in list(unknown_hooks(config, SESSION_HOOKS)):
+            if not self._needs.follows_xdist and hook.plugin not in aware:
+                pytest_internals.silence(config, hook.plugin, _OF_A_PLAIN_PYTEST)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -87,8 +92,7 @@ class Lead:
                 case _:
                     unreachable(command)
         self._link.begin("shutdown")
-        if self._is_first:
-            xdist.count_workers(session.config, self._heard_from + (not command["whole"]))
+        xdist.count_workers(session.config, self._heard_from + (not command["whole"]))
         if not command["whole"]:
             for _, known in known_plugins.installed(session.config):
                 vars(session.config.option).update(known.if_partial)
@@ -96,16 +100,15 @@ class Lead:
         return True
 
     def _call(self, config: pytest.Config, name: str, **arguments: object) -> None:
-        if self._is_first:
-            left_out = list(filter(None, [coverage.plugin_of(config)]))
-            config.pluginmanager.subset_hook_caller(name, left_out)(**arguments)
+        left_out = list(filter(None, [cov.plugin_of(config)]))
+        config.pluginmanager.subset_hook_caller(name, left_out)(**arguments)
 
     def _load_conftests(self, config: pytest.Config, paths: list[str]) -> None:
-        """Those below the folders that pytest was given are found only by collecting."""
+        """Load the conftest files that a worker found by collecting, which the lead never does."""
         if missing := sorted(set(paths).difference(pytest_internals.conftests_of(config))):
             for path in missing:
                 pytest_internals.load_conftest(config, Path(path))
-            self._leave_out_local_work(config)
+            self._silence_plain_hooks(config)
 
     def _set_up(self, config: pytest.Config, command: NodeUp) -> None:
         self._load_conftests(config, command["conftests"])

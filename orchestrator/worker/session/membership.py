@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import NoReturn
 
+import pluggy
 import pytest
 
-from ...protocol.messages import SuiteNeeds
-from ..compat import pytest_internals, xdist
+from ..compat import pytest_internals
 from ..link import Link
-from . import feed, identity, known_plugins
-from .needs import START_AND_FINISH, Needs
+from ..registering import HooksOf
+from . import configuring, feed, known_plugins
+from .identity import ShownToTests, WorkerIdentity, on_reading_worker_variable
+from .needs import COLLECTION_HOOKS, SESSION_HOOKS, Needs
+
+# The hooks in which a plugin that is to see a plain pytest finds no sign of a worker.
+_PLAIN_HOOKS = (*SESSION_HOOKS, *COLLECTION_HOOKS, "pytest_runtest_logreport")
+_REPORTING_HOOKS = ("pytest_sessionstart", "pytest_sessionfinish", "pytest_terminal_summary")
 
 
 class Membership:
@@ -21,90 +28,113 @@ class Membership:
 
     def __init__(self, link: Link, needs: Needs) -> None:
         self._link = link
-        self._worker = link.config
         self._session = link.config["session"]
         self._needs = needs
-        self._given = identity.claim(link.config["identity"], self._session["uid"])
+        self._identity = WorkerIdentity(link.config["identity"], self._session["uid"])
         self._config: pytest.Config | None = None
-        self._told: SuiteNeeds = {"e": "needs", "lead": False, "one_worker": False, "unaware": []}
-        self._has_joined = self._is_started = False
+        self._start_up = contextlib.ExitStack()
+        self._seen_hooks: set[pluggy.HookImpl] = set()
+        self._told_limit = "none"
+        self._has_joined = self._conftest_saw_a_worker = False
         self.feed: feed.Feed | None = None
         if self._session["has_lead"]:  # now, to import conftest files with its variables
             self._join()
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_load_initial_conftests(self) -> Generator[None]:
+        if self._session["limit"] == "one-per-cell":
+            with self._identity.shown(False):
+                return (yield)
+        with on_reading_worker_variable(self._note_variable_read):
+            return (yield)
+
+    def _note_variable_read(self) -> None:
+        self._conftest_saw_a_worker = True
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        self._config = config
-        if uid := getattr(config.option, "testrunuid", None):
-            self._given["testrunuid"] = uid
-            os.environ.update(xdist.variables(self._given))
-        identity.attach(config, self._given, self._on_asking)
+        self._config, needs = config, self._needs
+        self._identity.attach(config)
+        needs.review(config)
+        # What a conftest has learnt from the variable may steer its hooks with no call to see.
+        if self._conftest_saw_a_worker or self._session["limit"] == "one-per-cell":
+            for hook in config.hook.pytest_configure.get_hookimpls():
+                if known_plugins.is_unknown(hook):
+                    needs.take_session_hook(hook)
         self.review(config)
+        if self._conftest_saw_a_worker and needs.plain_hook:
+            self._give_way("its conftest files were imported as a worker's")
         for _, known in known_plugins.installed(config):
             vars(config.option).update(dict.fromkeys(known.lead_only, False))
+        # This also sees the hook of a conftest that is found later, before it is registered.
+        undo = config.pluginmanager.add_hookcall_monitoring(self._before_hooks, lambda *_: None)
+        self._start_up.callback(undo)
         return (yield)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
-        self.review(session.config)
-        return (yield)
+    def _before_hooks(self, name: str, hooks: Sequence[pluggy.HookImpl], _: object) -> None:
+        assert self._config
+        if name == "pytest_sessionstart":
+            self.review(self._config)
+        for hook in hooks if name == "pytest_configure" else ():
+            if known_plugins.is_unknown(hook):
+                before_more = functools.partial(self._take_session_hook, self._config, hook)
+                pytest_internals.replace_hook(hook, configuring.watched(hook.function, before_more))
+            if self._may_see_plain_pytest(hook):
+                pytest_internals.surround_hook(hook, lambda: self._identity.shown(False))
 
-    @functools.cached_property
-    def _is_alone(self) -> bool:
-        """Another may have been started before this was known. One must leave before its hooks."""
-        if self._session["has_one_worker"]:
-            return True
-        try:
-            os.makedirs(self._session["folder"], exist_ok=True)
-            group = os.path.basename(self._worker["files"]).partition("-")[2]
-            # Not a lock: the first may have run everything and ended by the time another looks.
-            os.mkdir(os.path.join(self._session["folder"], f"first-of-{group}"))
-        except OSError as error:
-            return not isinstance(error, FileExistsError)
-        return True
+    def _take_session_hook(self, config: pytest.Config, hook: pluggy.HookImpl) -> None:
+        self._needs.take_session_hook(hook)
+        self._meet_needs(config)
+
+    def _may_see_plain_pytest(self, hook: pluggy.HookImpl) -> bool:
+        known = known_plugins.row_of(hook)
+        return known.plain if known else not self._needs.expects_workers(hook)
 
     def review(self, config: pytest.Config) -> None:
-        """Whenever more plugins or conftest files may have been loaded."""
+        """Meet the needs of the plugins and conftest files that are loaded by now."""
         self._needs.review(config)
         self._meet_needs(config)
-        if self._needs.why_one_worker and not self._is_alone:
-            self._give_way("its group runs in one worker")
+        for name in (*_PLAIN_HOOKS, "pytest_runtest_protocol"):
+            for hook in getattr(config.hook, name).get_hookimpls():
+                is_due = not known_plugins.is_unknown(hook) or (
+                    self._needs.plain_hook and name in _PLAIN_HOOKS
+                )
+                if is_due and hook not in self._seen_hooks and self._may_see_plain_pytest(hook):
+                    self._seen_hooks.add(hook)
+                    pytest_internals.surround_hook(hook, lambda: self._identity.shown(False))
+                    if name not in _PLAIN_HOOKS:
+                        config.pluginmanager.register(HooksOf(ShownToTests(self._identity)))
 
-    def finish_start_up(self, config: pytest.Config) -> None:
-        self._meet_needs(config)
-        self._is_started = True
-        if notice := self._needs.notice():
+    def finish_start_up(self) -> None:
+        self._start_up.close()
+        self._may_stay()  # the session has begun, so a worker that may not is dismissed in order
+        if not self._needs.plain_hook and (notice := self._needs.notice()):
             self._link.notice(notice)
 
-    def _on_asking(self) -> None:
-        if not self._is_started and self._config:
-            self._needs.lead = "first"
-            self._meet_needs(self._config)
+    def _may_stay(self) -> bool:
+        """Tell the supervisor of a new limit. It keeps one of the workers that started before."""
+        needs = self._needs
+        if needs.limit == self._told_limit:
+            return True
+        self._told_limit = needs.limit
+        return self._link.confirm({"e": "needs", "limit": needs.limit, "hook": needs.plain_hook})
 
     def _meet_needs(self, config: pytest.Config) -> None:
-        needs = self._needs
-        found: SuiteNeeds = {
-            "e": "needs",
-            "lead": needs.lead is not None,
-            "one_worker": bool(needs.why_one_worker),
-            "unaware": needs.unaware,
-        }
-        if found != self._told:
-            self._told = found
-            self._link.emit(found)
-        if needs.lead == "first" and not self._has_joined:
+        if not self._may_stay():
+            self._give_way("its suite allows no further worker")
+        if self._needs.lead and not self._has_joined:
             self._join()
-        if (needs.lead or self._has_joined) and not self.feed:
-            self.feed = feed.Feed(self._link, config, self._given)
+        if self._has_joined and not self.feed:
+            self.feed = feed.Feed(self._link, config, self._identity)
             config.pluginmanager.register(self.feed)
 
     def _join(self) -> None:
-        self._has_joined = True
+        self._has_joined, own = True, self._identity.input
         conftests = pytest_internals.conftests_of(self._config) if self._config else []
-        if not self._link.confirm({"e": "join", "input": self._given, "conftests": conftests}):
+        if not self._link.confirm({"e": "join", "input": own, "conftests": conftests}):
             self._give_way("its cell has stopped")
-        [(given, changes)] = feed.take(feed.path_of(self._worker, "input"))
-        self._given.update(given)
+        [(given, changes)] = feed.take(feed.path_of(self._link.config, "input"))
+        own.update(given)
         for name, (before, after) in changes.items():
             if os.environ.get(name) != before:
                 # Either the group sets it, or a conftest did and should have seen the lead's.
@@ -121,14 +151,14 @@ class Membership:
         os._exit(0)
 
     def forbid_rewriting(self, session: pytest.Session, ran: list[pytest.Item]) -> None:
-        """Unless this process has run every test, and no other cell edits the same files."""
+        """Silence the plugins that rewrite files, unless this process alone has run all tests."""
         if len(ran) == len(session.items) and not self._session["is_one_of_several"]:
             return
         config = session.config
-        for package in self._needs.rewriters:
+        for package in sorted(self._needs.rewriters):
             for plugin in config.pluginmanager.get_plugins():
                 if known_plugins.package_of(plugin) == package:
-                    pytest_internals.silence(config, plugin, START_AND_FINISH)
+                    pytest_internals.silence(config, plugin, _REPORTING_HOOKS)
             if ran:
                 name, cell = package.replace("_", "-"), self._session["cell"]
                 self._link.problem(
@@ -138,8 +168,8 @@ class Membership:
                 )
 
     def disown(self, session: pytest.Session, ran: list[pytest.Item], unopened: list[str]) -> None:
-        """To hooks that expect one process, make this one's share look like a user's selection."""
-        if not self._needs.unaware or self._has_joined:
+        """To the hooks of a plain pytest, make this worker's share look like a user's selection."""
+        if not self._needs.plain_hook or self._has_joined:
             return
         own = set(ran)
         others, session.items = [item for item in session.items if item not in own], ran

@@ -37,8 +37,8 @@ class SharedFiles:
 
     def _name_outputs_after_the_cell(self, config: pytest.Config) -> None:
         option, installed = config.option, known_plugins.installed(config)
-        active = [one for _, one in installed if known_plugins.is_active(one, config)]
-        for name in ("log_file", *(name for one in active for name in one.outputs)):
+        active = [known for _, known in installed if known_plugins.is_active(known, config)]
+        for name in ("log_file", *(name for known in active for name in known.outputs)):
             path = known_plugins.setting(config, name)
             if isinstance(path, (str, Path)) and str(path) not in ("", "none", os.devnull):
                 setattr(option, name, known_plugins.for_cell(path, self._session["cell"]))
@@ -56,7 +56,7 @@ class SharedFiles:
             self._share_basetemp(config)
 
     def _share_basetemp(self, config: pytest.Config) -> None:
-        """As under xdist, the parent of each worker's folder is the cell's, and is new."""
+        """Put each worker's temporary folder into a new one of the cell's, as xdist does."""
         given = config.option.basetemp and os.path.abspath(config.option.basetemp)
 
         def choose(make_as_pytest_does: Callable[[], Path]) -> Path:
@@ -70,7 +70,7 @@ class SharedFiles:
         pytest_internals.choose_basetemp(config, choose)
 
     def _once(self, name: str, make: Callable[[], str]) -> str:
-        """What the first of the cell's processes to come here made."""
+        """The result of `make`, which only the first of the cell's processes calls."""
         note = Path(self._session["folder"], name)
         note.parent.mkdir(parents=True, exist_ok=True)
         with locks.in_turn(f"{note}.lock"):
@@ -92,7 +92,7 @@ def _fresh(folder: Path) -> str:
 
 
 def _kept(make: Callable[[], Path]) -> str:
-    """pytest deletes old folders that have no lock. The supervisor takes this one off."""
+    """Make the folder, and keep its lock until the run ends, or pytest would delete it as old."""
     locks_to_renew: list[Path] = []
 
     def renew() -> None:

@@ -12,9 +12,9 @@ class Inventory:
     """Takes what workers report of modules and tests, and tells what is new."""
 
     def __init__(self, views: Mapping[str, str], running: Collection[str]) -> None:
-        """`views` has each group's, and `running` names the groups that get workers."""
+        """`views` gives each group's view, and `running` names the groups that get workers."""
         self.views = views
-        self.modules: set[str] = set()
+        self.modules: dict[str, None] = {}  # in pytest's order
         self.tests: dict[str, dict[str, str]] = {}  # module -> id -> group
         self.broken: list[str] = []  # modules whose import kills every worker
         self.has_errors = False
@@ -27,7 +27,7 @@ class Inventory:
         self._import_deaths: Counter[str] = Counter()
 
     def add_modules(self, modules: Iterable[str]) -> None:
-        self.modules.update(modules)
+        self.modules.update(dict.fromkeys(modules))
 
     def await_collection(self, module: str, view: str, groups: Sequence[str]) -> None:
         self._awaited[module, view] = groups
@@ -36,6 +36,13 @@ class Inventory:
     def stop_awaiting(self, module: str, view: str) -> None:
         self._open_chances.subtract(self._awaited.pop((module, view), ()))
 
+    def stop_awaiting_group(self, module: str, group: str) -> None:
+        self.stop_awaiting(module, self.views.get(group, ""))
+
+    @property
+    def awaits_imports(self) -> bool:
+        return bool(self._awaited)
+
     def may_bring_tests_for(self, group: str) -> bool:
         return self._open_chances[group] > 0
 
@@ -43,11 +50,11 @@ class Inventory:
         self.tests[module] = commands
 
     def ids_as_seen(self, module: str, group: str) -> list[str]:
-        """As the first worker with this group's `env` found them, if one has."""
+        """A module's ids as the first worker with this group's `env` found them, if one has."""
         return list(self._as_seen.get(module, {}).get(self.views[group], ()))
 
     def add_tests(self, module: str, tests: Mapping[str, str], collector: str) -> dict[str, str]:
-        """Returns the new ones. `collector` is the group whose worker imported the module."""
+        """Add a module's tests as the group `collector` found them, and return the new ones."""
         if (module, collector) in self._collectors:
             return {}
         self._collectors.add((module, collector))
@@ -91,7 +98,7 @@ class Inventory:
         return found
 
     def add_error(self, node_id: str, is_failure: bool) -> bool:
-        """Whether it is news: workers repeat each other, but a failure outweighs a skip."""
+        """Add an error, and say whether it is news. A failure outweighs an earlier skip."""
         is_news = node_id not in self._errors or (is_failure and not self._errors[node_id])
         if is_news:
             self._errors[node_id] = is_failure
@@ -114,7 +121,7 @@ class Inventory:
         return module not in self.modules or test_id not in self.tests.get(module, [test_id])
 
     def unknown_names(self, names: Iterable[str]) -> Iterator[str]:
-        """Those that are no test, hold none, and lie in nothing that failed to be collected."""
+        """The names that are no test, hold none, and lie in nothing that failed to be collected."""
         seen = (*self._errors, *(test for tests in self.tests.values() for test in tests))
         found = {holder for test_id in seen for holder in TestId.parse(test_id).holders()}
         for name in names:

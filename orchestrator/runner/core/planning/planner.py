@@ -1,4 +1,4 @@
-"""Turn what a cell's workers find into planned tests and queued work.
+"""Turn what a cell's workers find into planned tests and units of work.
 
 A group's `env` can change which modules and tests there are. So the groups with the same `env`
 form a view, each view imports the modules that may hold its tests, and speaks only for its groups.
@@ -6,76 +6,109 @@ form a view, each view imports the modules that may hold its tests, and speaks o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
 
-from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.ids import COMMANDS, TestId, module_of
 from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready
 from orchestrator.protocol.outcomes import FAILING
+from orchestrator.record.events import SupervisorEvent
 from orchestrator.runner.core.planning import routing, sequences
-from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
+from orchestrator.runner.core.planning.inventory import Inventory
+from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.planning.selection import Selection
+from orchestrator.runner.core.scheduling.queue import Unit
+from orchestrator.runner.job import Options
 
-if TYPE_CHECKING:
-    from orchestrator.runner.core.cell import CellRun
+Work = list[tuple[str, Unit]]  # each unit after the name of its group
 
 
 class Planner:
-    """Takes `ready` and `collected` events, and fills the queues of its cell."""
+    """Knows which tests exist and are wanted, notes them in the record, and returns the work."""
 
-    def __init__(self, run: CellRun, sorts_by_time: bool) -> None:
-        self._run = run
-        self._cell = run.cell
-        self._inventory = run.inventory
-        self._selection = run.selection
-        self._sorts_by_time = sorts_by_time
-        self._queues = {name: one for name, one in run.queues.items() if not one.group.command}
-        self._views = {name: self._inventory.views[name] for name in self._queues}
+    def __init__(
+        self, plan: CellPlan, options: Options, note: Callable[[SupervisorEvent], None]
+    ) -> None:
+        self._plan = plan
+        self._job, self._cell = plan.job, plan.job.cell
+        self._note = note
+        self.selection = Selection(plan.job, options, plan.history.failed)
+        self.inventory = Inventory(routing.views(self._cell), plan.running)
+        self._views = {
+            name: view for name, view in self.inventory.views.items() if name in plan.running
+        }
+        self.ignores_ties = False  # as each group has one worker anyway
         self._seen: set[str] = set()  # views whose worker has started
         self._queued: set[tuple[str, str]] = set()  # module and view
         self._orders: dict[str, Order] = {}  # by view
+        self._ties: dict[str, str] = {}  # by test, for modules that were imported one at a time
+        self._held_back: dict[str, str] = {}  # tied tests with their groups, until all are known
+        self._recorded_ids: dict[str, list[str]] = {}  # by module
+        for test_id in self._job.recorded_ids if self._job.scripts else ():
+            self._recorded_ids.setdefault(module_of(test_id), []).append(test_id)
 
-    def discovered(self, finder: GroupQueue, event: Ready) -> None:
-        view, order = self._views[finder.group.name], event.get("order")
-        self._inventory.add_modules(event["modules"])
+    def _notice(self, message: str) -> None:
+        self._note({"e": "notice", "message": message})
+
+    def keeps_order(self, group: str) -> bool:
+        order = self._orders.get(self._views[group])
+        return bool(order and order["is_strict"])
+
+    def known_ids(self, module: str, group: str) -> list[str]:
+        """The ids to which a worker is to match its own, in case some are random."""
+        return self._recorded_ids.get(module) or self.inventory.ids_as_seen(module, group)
+
+    def may_bring_tests_for(self, group: str) -> bool:
+        return self.inventory.may_bring_tests_for(group) or group in self._held_back.values()
+
+    def commands(self) -> Work:
+        """Plan the `command` groups. Each is one test, which needs no worker to find it."""
+        commands = {
+            str(TestId(COMMANDS, group.name)): group.name
+            for group in self._cell.groups
+            if group.command and self.selection.falls_to_this_shard(group.name)
+        }
+        self.inventory.add_commands(COMMANDS, commands)
+        if selected := self.selection.among(commands):
+            self._note({"e": "planned", "module": COMMANDS, "tests": selected})
+        return self._units_of(selected)
+
+    def discovered(self, finder: str, event: Ready) -> Work:
+        """Plan the modules that a worker of the group `finder` has listed as it started."""
+        view, order = self._views[finder], event.get("order")
         is_first, is_new = not self._seen, view not in self._seen
         self._seen.add(view)
         if is_first:
             bonded = sequences.representatives(sequences.bonds(order).values() if order else ())
-            if shard := self._selection.split(event["modules"], bonded):
-                self._run.note({"e": "set", "shards": [shard]})
-        for queue in self._queues.values():
-            if is_first or self._views[queue.group.name] == view:
-                queue.stop_expecting()
-        modules = list(filter(self._selection.is_in_this_shard, event["modules"]))
+            if shard := self.selection.split(event["modules"], bonded):
+                self._note({"e": "set", "shards": [shard]})
+        modules = list(filter(self.selection.is_in_this_shard, event["modules"]))
+        if order and is_new and not any(queued == view for _, queued in self._queued):
+            return self._plan_in_order(finder, order, set(modules))
         # Where a worker imports everything, each view's own must tell of its modules and order.
-        views = {view} if event.get("has_all_tests") else set(self._views.values())
-        if order and is_new and not any(one == view for _, one in self._queued):
-            self._plan_in_order(view, finder.group.name, order, set(modules))
-        else:
-            self._queue_modules(modules, views if is_first else {view})
-        if is_first:
-            self._expect_other_views(view, views)
-        self._report_errors(finder, event["errors"])
+        speaks_for_all = is_first and not event.get("has_all_tests")
+        return self._imports(modules, set(self._views.values()) if speaks_for_all else {view})
 
-    def _expect_other_views(self, scouts: str, served: set[str]) -> None:
-        """A group's own `env` can make a conftest show modules that the scout did not see."""
-        for name, queue in self._queues.items():
-            group, on_disk = queue.group, self._run.plan.paths_on_disk
-            has_files = (
-                not group.paths or group.markers or any(one in on_disk for one in group.paths)
+    def other_views(self, finder: str) -> list[str]:
+        """The groups whose `env` may make a conftest show modules that `finder` did not see."""
+        return [
+            group.name
+            for group in map(self._cell.group, self._views)
+            if self._views[group.name] != self._views[finder]
+            and (
+                not group.paths
+                or group.markers
+                or any(entry in self._plan.paths_on_disk for entry in group.paths)
             )
-            is_idle = not (queue.has_modules or self._run.is_narrowed)
-            view = self._views[name]
-            if view != scouts and has_files and (is_idle or view not in served):
-                queue.expect_work()
+        ]
 
-    def _queue_modules(self, modules: list[str], views: set[str]) -> None:
+    def _imports(self, modules: list[str], views: set[str]) -> Work:
+        work: Work = []
         by_group: dict[str, list[str]] = {}
-        for module in filter(self._selection.reaches_into, modules):
+        for module in filter(self.selection.reaches_into, modules):
             candidates = routing.candidates(self._cell, module)
-            selected = [name for name in candidates if name in self._run.job.groups]
+            selected = [name for name in candidates if name in self._job.groups]
             by_view: dict[str, list[str]] = {}
-            for name in filter(self._queues.__contains__, selected):
+            for name in filter(self._views.__contains__, selected):
                 by_view.setdefault(self._views[name], []).append(name)
             if selected and not by_view:  # it stays as a reminder that there is no GPU
                 by_group.setdefault(selected[-1], []).append(module)
@@ -83,107 +116,129 @@ class Planner:
                 if view not in views or (module, view) in self._queued:
                     continue
                 self._queued.add((module, view))
-                importer = routing.importer(module, able, self._run.plan.history)
-                if module not in self._inventory.tests:
+                importer = routing.importer(module, able, self._plan.history)
+                if module not in self.inventory.tests:
                     by_group.setdefault(importer, []).append(module)
-                if not self._queues[importer].is_closed:
-                    self._inventory.await_collection(module, view, able)
-                    self._queues[importer].add(Unit(module))
+                self.inventory.await_collection(module, view, able)
+                work.append((importer, Unit(module)))
         for name, owned in by_group.items():
-            self._run.note({"e": "modules", "group": name, "modules": owned})
-        if by_group:
-            self._order_queues()
+            self._note({"e": "modules", "group": name, "modules": owned})
+        return work
 
-    def _order_queues(self) -> None:
-        failed_before = set(map(module_of, self._run.plan.history.failed))
-        for name, queue in self._queues.items():
-            order = self._orders.get(self._views[name])
-            if order and order["is_strict"]:
-                continue
-            if self._sorts_by_time:
-                queue.put_longest_first()
-            if self._run.pytest_options.get("failedfirst"):
-                queue.sort(lambda module: module not in failed_before)
-
-    def _plan(self, module: str, tests: Mapping[str, str], collector: str) -> dict[str, str]:
-        """Returns the tests that are new and selected."""
-        is_first = module not in self._inventory.tests
-        new = self._inventory.add_tests(module, tests, collector)
-        for absent, count in self._selection.find_lookalikes(module, new).items():
-            self._run.notice(f"there is no {absent} now, so {count} with other parameters ran")
-        selected = self._selection.among(new)
+    def _select(self, module: str, tests: Mapping[str, str], collector: str) -> dict[str, str]:
+        """Plan the tests that are new and selected, and return them."""
+        is_first = module not in self.inventory.tests
+        new = self.inventory.add_tests(module, tests, collector)
+        for absent, count in self.selection.find_lookalikes(module, new).items():
+            self._notice(f"there is no {absent} now, so {count} with other parameters ran")
+        selected = self.selection.among(new)
         if is_first or selected:
-            self._run.note({"e": "planned", "module": module, "tests": selected})
+            self._note({"e": "planned", "module": module, "tests": selected})
         return selected
 
-    def _plan_in_order(self, view: str, finder: str, order: Order, modules: set[str]) -> None:
+    def _plan_in_order(self, finder: str, order: Order, modules: set[str]) -> Work:
         by_module: dict[str, dict[str, str]] = {}
         for stretch in order["stretches"]:
-            if stretch["module"] in modules and self._selection.reaches_into(stretch["module"]):
+            if stretch["module"] in modules and self.selection.reaches_into(stretch["module"]):
                 by_module.setdefault(stretch["module"], {}).update(stretch["tests"])
         selected: dict[str, str] = {}
         for module, tests in by_module.items():
-            self._queued.add((module, view))
-            selected.update(self._plan(module, tests, finder))
-        self._orders[view] = order
-        self._queue_all(selected)
-        for name, tests_of_it in sequences.bonds(order).items():
-            groups = [self._cell.group(selected[one]) for one in tests_of_it if one in selected]
+            self._queued.add((module, self._views[finder]))
+            selected.update(self._select(module, tests, finder))
+        self._orders[self._views[finder]] = order
+        self._warn_of_broken_bonds(order, selected)
+        return self._units_of(selected)
+
+    def _warn_of_broken_bonds(self, order: Order, selected: Mapping[str, str]) -> None:
+        for name, tests in sequences.bonds(order).items():
+            groups = [self._cell.group(selected[test]) for test in tests if test in selected]
             if len({group.name for group in groups}) > 1:
-                self._run.notice(f"{name} are in different groups, which share no process")
+                self._notice(f"{name} are in different groups, which share no process")
             elif groups and (groups[0].isolate != "none" or groups[0].max_tests):
-                self._run.notice(f"`isolate` or `max-tests` may part {name}")
+                self._notice(f"`isolate` or `max-tests` may part {name}")
 
-    def _queue_all(self, tests: Mapping[str, str]) -> None:
-        """In the order of their view where it has one, and otherwise module by module."""
+    def _units_of(self, tests: Mapping[str, str]) -> Work:
+        """Cut tests into units: in their view's order where it has one, else module by module."""
+        work: Work = []
         rest = dict(tests)
-        for name, queue in self._queues.items():
-            if (order := self._orders.get(self._views[name])) and self._run.takes_tests(name):
-                for unit in sequences.units_of(order, name, tests, self._run.has_one_worker):
-                    queue.add(unit)
-                    for module, ids, _ in unit.steps:
-                        self._run.count_planned(name, module, len(ids or ()))
-                        for test_id in ids or ():
-                            del rest[test_id]
-        by_module: dict[str, dict[str, str]] = {}
+        for name, view in self._views.items():
+            if order := self._orders.get(view):
+                for unit in sequences.units_of(order, name, tests, self.ignores_ties):
+                    work.append((name, unit))
+                    for test_id in (test for step in unit.steps for test in step.tests or ()):
+                        del rest[test_id]
+        by_module: dict[tuple[str, str], list[str]] = {}
         for test_id, group in rest.items():
-            by_module.setdefault(module_of(test_id), {})[test_id] = group
-        for module, own in by_module.items():
-            self._run.queue_tests(module, own)
-        self._order_queues()
+            if test_id in self._ties:
+                self._held_back[test_id] = group
+            else:
+                by_module.setdefault((group, module_of(test_id)), []).append(test_id)
+        return work + [(group, Unit(module, ids)) for (group, module), ids in by_module.items()]
 
-    def queue_again(self) -> None:
-        everything = (self._selection.among(tests) for tests in self._inventory.tests.values())
-        self._queue_all({test: group for tests in everything for test, group in tests.items()})
+    def collected(self, collector: str, event: Collected, has_all_tests: bool) -> Work:
+        """Plan the tests of a module that a worker of the group `collector` has imported."""
+        self.inventory.stop_awaiting_group(event["module"], collector)
+        if not (has_all_tests or self.ignores_ties):
+            self._ties.update(event.get("ties", {}))
+        selected = self._select(event["module"], event["tests"], collector)
+        return self._units_of(selected) if selected else []
 
-    def collected(self, collector: GroupQueue, event: Collected) -> list[str]:
-        """Plan a module's tests. Returns the new ones that belong to the collector's own group."""
-        module, own = event["module"], collector.group.name
-        self._inventory.stop_awaiting(module, self._views[own])
-        self._report_errors(collector, event["errors"])
-        return self._run.queue_tests(module, self._plan(module, event["tests"], own), keep=own)
+    def release_ties(self) -> Work:
+        """The tests of each `xdist_group` as one unit, once no import can bring more of them."""
+        if not self._held_back or self.inventory.awaits_imports:
+            return []
+        tests, self._held_back = self._held_back, {}
+        order = sequences.order_of_ties(self.inventory.modules, tests, self._ties)
+        self._warn_of_broken_bonds(order, tests)
+        if self.selection.is_a_shard:
+            self._notice('an xdist_group may span shards; collect = "all" keeps it in one')
+        return [
+            (group, unit)
+            for group in dict.fromkeys(tests.values())
+            for unit in sequences.units_of(order, group, tests, one_worker=False)
+        ]
 
-    def _report_errors(self, queue: GroupQueue, errors: Iterable[CollectionError]) -> None:
-        run, view = self._run, self._views[queue.group.name]
+    def again(self) -> Work:
+        """All selected tests, for another round."""
+        selected = map(self.selection.among, self.inventory.tests.values())
+        return self._units_of({test: group for tests in selected for test, group in tests.items()})
+
+    def new_errors(
+        self, finder: str, errors: Iterable[CollectionError]
+    ) -> list[tuple[str, CollectionError]]:
+        """The errors that concern this run and are news, each after the group that it is put in."""
+        found, view = [], self._views[finder]
         for error in errors:
-            path = module_of(error["id"])
+            error = error.copy()
+            path, is_syntax_error = module_of(error["id"]), error.pop("is_syntax_error", False)
             candidates = routing.candidates(self._cell, path)
             below = routing.groups_below(self._cell, path)
-            concerned = {*candidates, *below}.intersection(run.job.groups)
+            concerned = {*candidates, *below}.intersection(self._job.groups)
             if not any(self._views.get(name, view) == view for name in concerned):
                 continue
-            if not self._inventory.add_error(error["id"], error["outcome"] in FAILING):
+            if not self.inventory.add_error(error["id"], error["outcome"] in FAILING):
                 continue
             # What belongs to a group that has no GPU here may need one even to be imported.
             is_excused = (
-                candidates[-1] in run.plan.without_gpu
-                and run.queues.keys().isdisjoint(below)
+                candidates[-1] in self._plan.without_gpu
+                and set(below).isdisjoint(self._plan.running)
                 and error["outcome"] == "error"
-                and "SyntaxError" not in error["message"]
+                and not is_syntax_error
             )
-            group = queue.group.name
             if is_excused:
-                group, error = candidates[-1], {**error, "outcome": "not-run", "excused": True}
-            elif error["outcome"] in FAILING:
-                run.tally.count_failure()
-            run.record(group, error["id"], error)
+                error = {**error, "outcome": "not-run", "excused": True}
+            found.append((candidates[-1] if is_excused else finder, error))
+        return found
+
+    def report_names_without_tests(self, is_narrowed: bool) -> None:
+        """Note each `paths` entry and each `--test` that has matched nothing."""
+        is_explained = is_narrowed or self._job.pytest_args
+        modules, tests = self.inventory.modules, self.inventory.tests
+        for group, entry in routing.paths_without_tests(self._cell, modules, tests):
+            if not (is_explained and entry in self._plan.paths_on_disk):
+                self._notice(f"groups.{group}.paths: {entry} matches no test")
+        if self._job.named and not self.selection.is_a_shard:
+            names = (name for name in self._job.named if name not in self.selection.replaced)
+            for name in self.inventory.unknown_names(names):
+                message = f"--test: there is no test {name}"
+                self._note({"e": "problem", "kind": "usage", "message": message})

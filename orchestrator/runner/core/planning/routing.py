@@ -36,19 +36,19 @@ def groups_below(cell: Cell, folder: str) -> list[str]:
 def views(cell: Cell) -> dict[str, str]:
     """For each group, the last of the groups that have the same `env`."""
     groups = [group for group in cell.groups if not group.command]
-    return {own.name: [one for one in groups if one.env == own.env][-1].name for own in groups}
+    return {own.name: [peer for peer in groups if peer.env == own.env][-1].name for own in groups}
 
 
 def importer(module: str, able: Sequence[str], history: History) -> str:
-    """Whoever has the most to do in a module imports it, and reports the others' tests."""
+    """The group that imports a module for all: the one with the most to do in it."""
     return max(reversed(able), key=lambda name: history.seconds(name, module))
 
 
 def likely_has_tests(cell: Cell, group: Group, paths_on_disk: Collection[str]) -> bool:
     if group.gpus and group.is_catch_all:
         # It must not start later than those set apart. A worker with no test makes no context.
-        others = (one for one in cell.groups if one.gpus and not one.is_catch_all)
-        return any(likely_has_tests(cell, one, paths_on_disk) for one in others)
+        others = (other for other in cell.groups if other.gpus and not other.is_catch_all)
+        return any(likely_has_tests(cell, other, paths_on_disk) for other in others)
     return any(
         entry in paths_on_disk
         and any(selectors.reaches(tests, entry) for tests in cell.tests or ["."])
@@ -66,5 +66,5 @@ def paths_without_tests(
             reached = [module for module in modules if selectors.reaches(entry, module)]
             can_tell = TestId.parse(entry).name and all(module in collected for module in reached)
             ids = (test_id for module in reached for test_id in collected[module])
-            if not reached or (can_tell and not any(selectors.takes(entry, one) for one in ids)):
+            if not reached or (can_tell and not any(selectors.takes(entry, test) for test in ids)):
                 yield group.name, entry

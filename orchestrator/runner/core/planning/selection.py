@@ -21,7 +21,7 @@ class Selection:
         self._shards: dict[str, int] = {}
         self._job = job
         self._options = options
-        self._scripted = {test for one in job.scripts for _, ids in one.steps for test in ids}
+        self._scripted = {test for script in job.scripts for _, ids in script.steps for test in ids}
         self._only: set[str] | None = None
         self._names: dict[str, list[str]] = {}  # by module
         if job.only is not None:
@@ -30,6 +30,10 @@ class Selection:
     @property
     def is_by_name(self) -> bool:
         return self._only is not None
+
+    @property
+    def is_a_shard(self) -> bool:
+        return self._options.shard is not None
 
     def narrow_to(self, names: Collection[str]) -> None:
         self._only = set(names)
@@ -57,7 +61,7 @@ class Selection:
         return module in self._names or self._is_named(module)
 
     def among(self, tests: Mapping[str, str]) -> dict[str, str]:
-        """Those to run, with their groups. Tests that a script runs are not run again."""
+        """The tests to run, with their groups. Those that a script runs are not run again."""
         return {
             test_id: group
             for test_id, group in tests.items()
@@ -76,7 +80,7 @@ class Selection:
         for module, time in (timings.get(self._job.cell.id) or timings.get("", {})).items():
             first = stays_with.get(module, module)
             seconds[first] = seconds.get(first, 0) + time
-        dealt = shards.split((stays_with.get(one, one) for one in modules), count, seconds)
+        dealt = shards.split((stays_with.get(name, name) for name in modules), count, seconds)
         self._shards = {module: dealt[stays_with.get(module, module)] for module in modules}
         return Shard(index=index, count=count, split=shards.fingerprint(self._shards))
 
@@ -88,6 +92,6 @@ class Selection:
         return self.falls_to_this_shard(module)
 
     def falls_to_this_shard(self, name: str) -> bool:
-        """For work that stands outside the split, by a rule that needs nothing but its name."""
+        """Deal out work that stands outside the split, by its name alone."""
         index, count = self._options.shard or (1, 1)
         return zlib.crc32(ascii(name).encode()) % count == index - 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from orchestrator.protocol.ids import module_of
-from orchestrator.protocol.messages import Order
+from orchestrator.protocol.messages import Order, Stretch
 from orchestrator.runner.core.scheduling.queue import Unit
 
 
@@ -34,6 +34,19 @@ def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: 
     ]
 
 
+def order_of_ties(
+    modules: Iterable[str], tests: Mapping[str, str], ties: Mapping[str, str]
+) -> Order:
+    """Put tests that each have an `xdist_group` into the order of `modules`."""
+    places = {module: place for place, module in enumerate(modules)}
+    in_order = sorted(tests, key=lambda test: places.get(module_of(test), 0))
+    stretches = [
+        Stretch(module=module_of(test), tie=ties[test], tests={test: tests[test]})
+        for test in in_order
+    ]
+    return Order(stretches=stretches, is_strict=False, related=[])
+
+
 def bonds(order: Order) -> dict[str, list[str]]:
     """The tests that belong in one process, under a name for users."""
     found = {"tests that depend on each other": order["related"]} if order["related"] else {}
@@ -51,5 +64,6 @@ def representatives(bonded: Iterable[Iterable[str]]) -> dict[str, str]:
     for tests in bonded:
         modules = set(map(module_of, tests))
         touched = [cluster for cluster in clusters if cluster & modules]
-        clusters = [one for one in clusters if one not in touched] + [modules.union(*touched)]
+        clusters = [cluster for cluster in clusters if cluster not in touched]
+        clusters.append(modules.union(*touched))
     return {module: min(cluster) for cluster in clusters for module in cluster}

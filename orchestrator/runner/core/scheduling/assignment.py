@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
+from orchestrator.protocol.messages import RunTests
+from orchestrator.runner.core.scheduling.queue import BATCH_SECONDS, GroupQueue, Unit
 
 
 class Import(NamedTuple):
@@ -20,7 +21,6 @@ class Batch(NamedTuple):
 
     tests: list[str]
     absent: list[str]
-    is_shared: bool  # other workers may take more of the module
 
 
 class Dismissal(NamedTuple):
@@ -32,16 +32,25 @@ class Dismissal(NamedTuple):
 class Assignment:
     """Takes work from a group's queue for one worker, and gives back what is left undone."""
 
-    def __init__(self, queue: GroupQueue) -> None:
+    def __init__(self, queue: GroupQueue, is_command: bool) -> None:
         self.module: str | None = None  # that it works on, or last did
         self.is_scripted = False
-        self._queue = queue
+        self.queue = queue
         self._held: deque[Unit] = deque()  # for this worker alone
         self._batch: deque[str] = deque()  # sent, and still without a result
         self._imported: dict[str, Collection[str]] = {}  # each module's ids, as it has them
         self._has_run_a_test = False
         self._is_tied = False  # what it holds must stay together
         self._only_collects = False
+        if is_command:  # its process starts as its one test
+            [(self.module, tests, _)] = queue.take_script()
+            self._batch.extend(tests or ())
+            self.is_scripted = True
+
+    @property
+    def is_about_to_share(self) -> bool:
+        """Whether it imports a module that the other workers of its group may help with."""
+        return self.shares_modules and self.holds_work
 
     @property
     def holds_work(self) -> bool:
@@ -49,7 +58,7 @@ class Assignment:
 
     def may_get_more(self, imports_may_bring_more: bool) -> bool:
         """Whether it may be given anything after the batch that it has."""
-        queue = self._queue
+        queue = self.queue
         if queue.is_closed or queue.group.isolate == "test":
             return False
         if self._held or self.is_scripted:
@@ -59,8 +68,8 @@ class Assignment:
         return queue.has_modules or imports_may_bring_more
 
     def next_step(self) -> Import | Batch | Dismissal | None:
-        """None if there is nothing for now."""
-        if self._has_run_a_test and self._queue.group.isolate == "test":
+        """Take the worker's next step from the queue. None if there is nothing for now."""
+        if self._has_run_a_test and self.queue.group.isolate == "test":
             return Dismissal("each test gets a fresh process")
         while True:
             if not self._held and (dismissal := self._take_more()):
@@ -75,7 +84,7 @@ class Assignment:
                 return batch
 
     def _take_more(self) -> Dismissal | None:
-        queue, is_fresh = self._queue, self.module is None
+        queue, is_fresh = self.queue, self.module is None
         if self.is_scripted:
             return Dismissal("its retry or replay is through")
         self._is_tied = False
@@ -97,70 +106,86 @@ class Assignment:
         return None
 
     def _shared_module(self) -> str | None:
-        return self.module if self._queue.is_shared(self.module) else self._queue.longest_shared()
+        return self.module if self.queue.is_shared(self.module) else self.queue.longest_shared()
 
     @property
     def shares_modules(self) -> bool:
-        return self._queue.group.split == "test" and not (self.is_scripted or self._is_tied)
+        return self.queue.group.split == "test" and not (self.is_scripted or self._is_tied)
 
     def _next_batch(self, module: str) -> Batch | None:
         taken: Sequence[str] = ()
         if self.shares_modules:
             if self._held:
-                self._queue.put_back(Unit(module, self._held.popleft().tests or ()))
-            if self._queue.is_shared(module):
-                taken = self._queue.take_batch(module)
+                self.queue.put_back(Unit(module, self._held.popleft().tests or ()))
+            if self.queue.is_shared(module):
+                taken = self.queue.take_batch(module)
         else:
             taken = self._held.popleft().tests or ()
-            if self._queue.group.isolate == "test" and len(taken) > 1:
+            if self.queue.group.isolate == "test" and len(taken) > 1:
                 self._held.appendleft(Unit(module, taken[1:]))
                 taken = taken[:1]
         found = self._imported[module]
         self._batch.extend(test for test in taken if test in found)
         absent = [test for test in taken if test not in found]
-        return Batch(list(self._batch), absent, self.shares_modules) if taken else None
+        return Batch(list(self._batch), absent) if taken else None
 
-    def take_command(self) -> None:
-        """A `command` group's process starts as its one test."""
-        [(self.module, tests, _)] = self._queue.take_script()
-        self._batch.extend(tests or ())
-        self.is_scripted = True
+    def failures_until_restart(self, failures: int) -> int | None:
+        """After `failures` in this worker. None for a script, whose point is its one process."""
+        if not self.queue.group.restarts_after_failure or self.is_scripted:
+            return None
+        return max(0, self.queue.restarts.failures_per_restart - failures)
+
+    def command(self, is_last: bool, failures_left: int | None, failures: int) -> RunTests:
+        """The order to run the present batch. `failures_left` counts down to `--maxfail`."""
+        more = self.shares_modules and self.queue.is_shared(self.module)
+        command = RunTests(do="run", tests=list(self._batch), more=more)
+        if is_last:
+            command["last"] = True
+        if self.shares_modules:
+            command["budget"] = 2 * BATCH_SECONDS
+        if failures_left is not None:
+            # A failure that may yet pass on retry does not count, so the worker cannot tell.
+            may_retry = self.queue.group.retries > 0
+            command["failures_left"] = len(self._batch) + 1 if may_retry else failures_left
+        if restart_after := self.failures_until_restart(failures):
+            command["restart_after"] = restart_after
+        return command
 
     def imported(
         self, module: str, found: Collection[str], planned: Sequence[str], is_foreign: bool
     ) -> None:
-        """`planned`: the module's tests that are new, selected, and of this worker's group.
+        """Take note of an import, and of the new tests in it that are `planned` for this group.
 
-        `is_foreign`: it has none of the group's tests, and might spoil the process for them.
+        A module `is_foreign` if it has none of the group's tests, and may spoil the process.
         """
         self._imported[module] = found
         if not (self._held and self._held[0].tests is None):
-            self._queue.put_back(Unit(module, planned))
+            self.queue.put_back(Unit(module, planned))
         elif is_foreign or self._only_collects:
             self._only_collects = True
             self._held.popleft()
             if planned:
-                self._queue.add(Unit(module, planned))
+                self.queue.add(Unit(module, planned))
         else:
             self._held[0] = Unit(module, planned)
 
     def finish_test(self) -> str:
-        """The id of the test that was running."""
+        """Take the running test off the batch, and return its id."""
         self._has_run_a_test = True
         return self._batch.popleft()
 
     def drop(self, module: str) -> None:
-        """The module cannot be imported."""
+        """Forget a module that cannot be imported."""
         if self._held and self._held[0].module == module:
             self._held.popleft()
-        self._queue.drop_shared(module)
+        self.queue.drop_shared(module)
 
     def take_back_batch(self) -> None:
-        """The worker has stopped short of the batch's end."""
+        """Take back the tests that the worker has stopped short of."""
         if self._batch and self.module:
             rest, self._batch = Unit(self.module, list(self._batch)), deque()
             if self.shares_modules:
-                self._queue.put_back(rest)
+                self.queue.put_back(rest)
             else:
                 self._held.appendleft(rest)
 
@@ -168,9 +193,9 @@ class Assignment:
         self.take_back_batch()
         held, self._held = self._held, deque()
         if self._is_tied and held:
-            self._queue.put_back(Unit.tied(list(held)))
+            self.queue.put_back(Unit.tied(list(held)))
         elif not self.is_scripted:
             for unit in reversed(held):
-                self._queue.put_back(unit)
+                self.queue.put_back(unit)
         elif any(unit.tests for unit in held):
-            self._queue.add_script(held, first=True)
+            self.queue.add_script(held, first=True)

@@ -35,8 +35,19 @@ class Unit(NamedTuple):
 class GroupQueue:
     """Takes units of work, and hands them out whole, in batches, or as a script."""
 
-    def __init__(self, group: Group, past: Mapping[str, ModuleTime]) -> None:
+    def __init__(
+        self,
+        group: Group,
+        past: Mapping[str, ModuleTime],
+        *,
+        files: int = 0,
+        is_threaded: bool = False,
+        has_fewer_queues: bool = False,
+    ) -> None:
         self.group = group
+        self.files = files  # that look like tests, under its `paths`
+        self.is_threaded = is_threaded  # its copies need CPUs of their own
+        self.has_fewer_queues = has_fewer_queues  # which makes CUDA contexts cheaper
         self.timing = Timing(past, group.isolate)
         self.restarts = RestartPolicy()
         self.is_held_to_one_worker = False  # by a plugin
@@ -44,7 +55,7 @@ class GroupQueue:
         self._units: deque[Unit] = deque()
         self._shared: dict[str, deque[str]] = {}  # modules under way that any worker may help with
         self._scripts: deque[Sequence[Unit]] = deque()  # retries and replays: a fresh process each
-        self._awaits_discovery = False
+        self.awaits_discovery = False
         self._expected_seconds: float | None = None
         self._failed_starts = 0
 
@@ -52,10 +63,6 @@ class GroupQueue:
     def worker_limit(self) -> float:
         is_one = self.group.exclusive or self.is_held_to_one_worker
         return 1 if is_one else self.group.workers or math.inf
-
-    @property
-    def awaits_discovery(self) -> bool:
-        return self._awaits_discovery
 
     @property
     def has_modules(self) -> bool:
@@ -67,14 +74,14 @@ class GroupQueue:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._units or self._shared or self._scripts or self._awaits_discovery)
+        return bool(self._units or self._shared or self._scripts or self.awaits_discovery)
 
     def is_shared(self, module: str | None) -> bool:
         return module in self._shared
 
     @property
     def expects_untimed_work(self) -> bool:
-        is_likely = self._awaits_discovery and self._expected_seconds is not None
+        is_likely = self.awaits_discovery and self._expected_seconds is not None
         return is_likely and not self.timing.past
 
     def expect_work(self, seconds: float | None = None) -> None:
@@ -82,10 +89,10 @@ class GroupQueue:
 
         `seconds` is given where the group likely has tests.
         """
-        self._awaits_discovery, self._expected_seconds = not self.is_closed, seconds
+        self.awaits_discovery, self._expected_seconds = not self.is_closed, seconds
 
     def stop_expecting(self) -> None:
-        self._awaits_discovery = False
+        self.awaits_discovery = False
 
     def _count(self, unit: Unit, sign: int) -> Unit:
         imports = sign if unit.tests is None else 0
@@ -105,7 +112,7 @@ class GroupQueue:
             self._scripts.insert(0 if first else len(self._scripts), script)
 
     def put_back(self, unit: Unit) -> None:
-        """Work that a worker had goes first. With `split = "test"`, any worker may help with it."""
+        """Put work at the front. With `split = "test"`, any worker may then help with it."""
         if self.is_closed or (unit.tests is not None and not unit.tests):
             return
         if self.group.split == "module" or unit.tests is None or unit.then is not None:
@@ -119,7 +126,7 @@ class GroupQueue:
         self._units = deque(sorted(self._units, key=lambda unit: key(unit.module)))
 
     def put_longest_first(self) -> None:
-        """A module that is new may be the longest."""
+        """Sort by the last run's times. A new module goes first, since it may be the longest."""
         past = self.timing.past
         if past and self.worker_limit > 1:
             self.sort(lambda module: -past[module].seconds if module in past else -math.inf)
@@ -145,7 +152,7 @@ class GroupQueue:
         return max(self._shared, key=seconds, default=None)
 
     def take_batch(self, module: str) -> list[str]:
-        """Few enough to leave the others their share, and enough to make asking cheap."""
+        """Take few enough tests to leave others their share, and enough to make asking cheap."""
         tests = self._shared[module]
         affordable = BATCH_SECONDS / (self.timing.test_seconds(module) or BATCH_SECONDS)
         trusted = 4 * self.timing.tests_timed(module)
@@ -171,7 +178,7 @@ class GroupQueue:
 
     def close(self) -> list[str]:
         """Drop all that waits, and take nothing more. Returns the modules that were dropped."""
-        self.is_closed, self._awaits_discovery = True, False
+        self.is_closed, self.awaits_discovery = True, False
         return [unit.module for unit in self._drain()]
 
     def count_failed_start(self) -> int:
@@ -183,7 +190,7 @@ class GroupQueue:
         self._failed_starts = 0
 
     def seconds_left(self) -> float | None:
-        if self._awaits_discovery:
+        if self.awaits_discovery:
             return (self._expected_seconds or 0) if self.timing.past else None
         return self.timing.seconds_left()
 
@@ -191,4 +198,4 @@ class GroupQueue:
         """How many more workers could find something to do."""
         if self.group.split == "test":
             return self.timing.tests_left() or self.timing.past_tests or 1
-        return (len(self.timing.past) or 1) if self._awaits_discovery else len(self._units)
+        return (len(self.timing.past) or 1) if self.awaits_discovery else len(self._units)

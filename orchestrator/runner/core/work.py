@@ -1,0 +1,270 @@
+"""What a cell has to do, and what it has done."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from orchestrator.protocol.ids import COMMANDS, module_of
+from orchestrator.protocol.messages import (
+    Collected,
+    CollectionError,
+    PytestOptions,
+    Ready,
+)
+from orchestrator.protocol.outcomes import FAILING, ProblemKind, Result
+from orchestrator.record.events import SupervisorEvent
+from orchestrator.runner.core.actions import Note, Outbox
+from orchestrator.runner.core.planning import routing
+from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.planning.planner import Planner, Work
+from orchestrator.runner.core.scheduling.outlook import FEWER_QUEUES
+from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
+from orchestrator.runner.core.tally import Tally
+from orchestrator.runner.job import Options
+
+
+class CellWork:
+    """The tally, planner and queues of a cell. Only its `CellRun` holds it."""
+
+    def __init__(self, plan: CellPlan, options: Options, outbox: Outbox) -> None:
+        self.plan = plan
+        self.cell = plan.job.cell
+        self.pytest_options: PytestOptions = {}
+        self._job = plan.job
+        self._options = options
+        self._outbox = outbox
+        self.tally = Tally()
+        self.planner = Planner(plan, options, self.note)
+        times = {} if options.is_experiment else plan.history.times
+        self.queues = {
+            group.name: GroupQueue(
+                group,
+                times.get(group.name, {}),
+                files=sum(plan.paths_on_disk.get(entry, 0) for entry in group.paths),
+                is_threaded=group.threads > 1 and self.cell.free_threaded and not group.command,
+                has_fewer_queues=FEWER_QUEUES in {*group.env, *plan.inherited_variables},
+            )
+            for group in map(self.cell.group, plan.running)
+        }
+        self.pytest_queues = [queue for queue in self.queues.values() if not queue.group.command]
+        self.round = self.sessions = 0
+        self._was_cut_short = False
+        self._is_narrowed = plan.job.only is not None
+
+    def note(self, event: SupervisorEvent) -> None:
+        self._outbox.add(Note(self.cell.id, event))
+
+    def notice(self, message: str) -> None:
+        self.note({"e": "notice", "message": message})
+
+    def problem(self, message: str, kind: ProblemKind = "failed") -> None:
+        self.note({"e": "problem", "kind": kind, "message": message})
+
+    @property
+    def has_work(self) -> bool:
+        return any(queue.has_work for queue in self.queues.values())
+
+    def may_get_work(self, queue: GroupQueue) -> bool:
+        return not queue.is_closed and self.planner.may_bring_tests_for(queue.group.name)
+
+    @property
+    def ran_everything(self) -> bool:
+        """Whether every test that pytest selected has been run."""
+        inventory, tally = self.planner.inventory, self.tally
+        has_all_groups = inventory.views.keys() <= self.queues.keys()
+        is_part = self.planner.selection.is_by_name or self._options.shard or not has_all_groups
+        has_gaps = inventory.has_errors or tally.done < max(1, tally.planned)
+        return not (is_part or has_gaps or any(queue.is_closed for queue in self.pytest_queues))
+
+    @property
+    def has_news_for_history(self) -> bool:
+        has_begun = self.sessions or self.tally.done
+        return bool(has_begun and not self.pytest_options.get("collectonly"))
+
+    @property
+    def saw_everything(self) -> bool:
+        # A plugin's own option can leave tests out too, and their failures must not be forgotten.
+        is_chosen = self._is_narrowed or self._job.pytest_args or self._options.shard
+        return not (is_chosen or self._was_cut_short or self.plan.without_gpu)
+
+    def is_gone(self, test_id: str, group: str) -> bool:
+        """Whether a test that failed in an earlier run no longer exists."""
+        if module_of(test_id) == COMMANDS:
+            return group not in self.cell.group_names
+        is_anothers = group in self.cell.group_names and group not in self._job.groups
+        can_tell = self.sessions > 0 and not (self._job.pytest_args or self._was_cut_short)
+        return can_tell and not is_anothers and self.planner.inventory.lacks(test_id)
+
+    def expect_work(self) -> None:
+        """Let the groups that likely have tests start workers before the modules are known."""
+        job, history = self._job, self.plan.history
+        if not self.pytest_queues:
+            self._queue_scripts()
+        if not (self.pytest_queues and job.pytest_args):
+            self._queue(self.planner.commands())
+        shard_count = self._options.shard[1] if self._options.shard else 1
+        runs_everything = not (self._is_narrowed or job.pytest_args) and shard_count == 1
+        for queue in self.pytest_queues if runs_everything else ():
+            is_likely = queue.timing.past_seconds or (
+                not history.times
+                and routing.likely_has_tests(self.cell, queue.group, self.plan.paths_on_disk)
+            )
+            if is_likely and not (queue.group.exclusive or self._options.is_experiment):
+                queue.expect_work(queue.timing.past_seconds)
+        self._ensure_scout()
+
+    def _ensure_scout(self) -> None:
+        queues = [queue for queue in self.pytest_queues if not queue.is_closed]
+        if queues and not (self.sessions or any(queue.awaits_discovery for queue in queues)):
+            scout = self.plan.scout_among([queue.group.name for queue in queues])
+            self.queues[scout].expect_work()
+
+    def begin_next_round(self) -> bool:
+        """Queue all tests again for `--repeat`, whose rounds each have fresh workers."""
+        if self._was_cut_short or self.round + 1 >= self._options.repeat:
+            return False
+        self.round += 1
+        self.tally.begin_round()
+        self._queue(self.planner.again())
+        self._sort_queues()
+        self._queue_scripts()
+        return self.has_work
+
+    def _queue(self, work: Work, keep: str = "") -> list[str]:
+        """Hand each unit to its group, but return the tests of the group `keep` instead."""
+        kept: list[str] = []
+        for group, unit in work:
+            queue = self.queues.get(group)
+            if queue is None or queue.is_closed:
+                if unit.tests is None:
+                    self.planner.inventory.stop_awaiting_group(unit.module, group)
+            elif unit.tests is None:
+                queue.add(unit)
+            elif not self.pytest_options.get("collectonly"):
+                for module, tests, _ in unit.steps:
+                    queue.timing.note_collected(module, len(tests or ()))
+                    self.tally.plan(len(tests or ()))
+                if queue.group.command:
+                    queue.add_script([unit])
+                elif group == keep and unit.then is None:
+                    kept += unit.tests
+                else:
+                    queue.add(unit)
+        self._release_ties()
+        return kept
+
+    def _release_ties(self) -> None:
+        if ties := self.planner.release_ties():
+            self._queue(ties)
+
+    def _sort_queues(self) -> None:
+        failed_before = set(map(module_of, self.plan.history.failed))
+        for queue in self.pytest_queues:
+            if self.planner.keeps_order(queue.group.name):
+                continue
+            if self._options.workers != 1:
+                queue.put_longest_first()
+            if self.pytest_options.get("failedfirst"):
+                queue.sort(lambda module: module not in failed_before)
+
+    def _queue_scripts(self) -> None:
+        for group, steps in self._job.scripts:
+            for module, ids in steps:
+                self.note({"e": "planned", "module": module, "tests": dict.fromkeys(ids, group)})
+                self.tally.plan(len(ids))
+            if group in self.queues and steps:
+                self.queues[group].add_script(Unit(*step) for step in steps)
+
+    def abandon(self, queue: GroupQueue) -> None:
+        """Give up on a group whose workers cannot start. What waits for them stays `not-run`."""
+        for module in queue.close():
+            self.planner.inventory.stop_awaiting_group(module, queue.group.name)
+        self._release_ties()
+        self._ensure_scout()
+
+    def record(self, group: str, test_id: str, result: Result, *, ran: bool = False) -> None:
+        """Note an attempt that no worker has reported itself."""
+        result = {**result, "at": self._outbox.now - result["seconds"]}
+        if self.round:
+            result["round"] = self.round
+        self.note({"e": "result", "id": test_id, "group": group, "last": ran, **result})
+
+    def discovered(self, finder: str, event: Ready) -> None:
+        planner, is_first = self.planner, not self.sessions
+        self.sessions += 1
+        planner.inventory.add_modules(event["modules"])
+        if is_first:
+            self._take_pytest_options(event["options"])
+            self._queue_scripts()
+            if self._job.pytest_args and not event["options"]["narrowed"]:
+                self._queue(planner.commands())
+        views = planner.inventory.views
+        for queue in self.pytest_queues:
+            if is_first or views[queue.group.name] == views[finder]:
+                queue.stop_expecting()
+        if work := planner.discovered(finder, event):
+            self._queue(work)
+            self._sort_queues()
+        for group in planner.other_views(finder) if is_first else ():
+            is_idle = not (self.queues[group].has_modules or self._is_narrowed)
+            if is_idle or event.get("has_all_tests"):
+                self.queues[group].expect_work()
+        self._record_errors(finder, event["errors"])
+
+    def _take_pytest_options(self, options: PytestOptions) -> None:
+        self.pytest_options = {} if self._options.is_experiment else options
+        failed, selection = self.plan.history.failed, self.planner.selection
+        failed_here = any(module_of(test) in self.planner.inventory.modules for test in failed)
+        if self.pytest_options.get("lf") and failed_here and not selection.is_by_name:
+            selection.narrow_to(failed)
+        if options["narrowed"] or selection.is_by_name:
+            self._is_narrowed = True
+            self.note({"e": "set", "narrowed": True})
+        if "shuffle_seed" in options:
+            self.note({"e": "set", "shuffle_seed": options["shuffle_seed"]})
+        if "report_chars" in options:
+            self.note({"e": "set", "report_chars": options["report_chars"]})
+        if "junit_family" in options:
+            self.note({"e": "set", "junit_family": options["junit_family"]})
+
+    def _record_errors(self, finder: str, errors: Iterable[CollectionError]) -> None:
+        for group, error in self.planner.new_errors(finder, errors):
+            if error["outcome"] in FAILING:
+                self.tally.count_failure()
+            self.record(group, error["id"], error)
+
+    def collected(self, collector: str, event: Collected, has_all_tests: bool) -> list[str]:
+        """Plan a module's tests. Returns the new ones that belong to the collector's own group."""
+        self._record_errors(collector, event["errors"])
+        return self._queue(self.planner.collected(collector, event, has_all_tests), keep=collector)
+
+    def import_died(self, module: str, tries: int) -> bool:
+        """Count a death in an import. Returns whether another worker should try the module."""
+        deaths = self.planner.inventory.count_import_death(module)
+        if deaths == 1:
+            self.tally.count_failure()
+        if deaths >= tries:
+            self.planner.inventory.give_up_on(module)
+            self._release_ties()
+        return deaths < tries
+
+    def hold_to_one_worker(self) -> None:
+        self.planner.ignores_ties = True
+        for queue in self.pytest_queues:
+            queue.is_held_to_one_worker = True
+
+    def cut_short(self) -> None:
+        self._was_cut_short = True
+        for queue in self.queues.values():
+            queue.close()
+
+    def conclude(self) -> None:
+        """Note what only the end can show."""
+        for queue in self.pytest_queues:
+            if self.tally.threaded_nothing(queue.group):
+                self.notice(f"group {queue.group.name} is threaded but threaded no test")
+        if self.sessions and not (self._was_cut_short or self._options.is_experiment):
+            self.planner.report_names_without_tests(self._is_narrowed)
+            for message in self.tally.missing_sanitizers():
+                self.problem(message)
+        self.note({"e": "set", "ended": self._outbox.now})
