@@ -11,13 +11,14 @@ import psutil
 
 from orchestrator import files
 from orchestrator.cli import shared
-from orchestrator.environments.builds.compiler import drop_unused
-from orchestrator.environments.builds.installer import own_cache
+from orchestrator.environments.builds.wheels import drop_unused
 from orchestrator.environments.locks.pylock import locked
 from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.layout import OWNER
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.store.folders import EnvironmentSpec, Store, original_of, remove
+from orchestrator.environments.store.manifest import Manifest
+from orchestrator.environments.uv.installer import own_cache
 from orchestrator.errors import OrchestratorError
 from orchestrator.matrix.model import Project, bind
 from orchestrator.matrix.project import load_project
@@ -59,7 +60,9 @@ def execute(args: argparse.Namespace) -> int:
         is_copy = original_of(mark.parent) != mark.parent
         if is_ours and (is_copy or mark.parent.name.rpartition("-")[2] not in kept):
             environments += remove(mark.parent)
-    drop_unused(root, [own_cache(spec.recipe, root) for spec in specs])
+    manifests = filter(None, map(Manifest.read, store.folder.glob("*")))
+    installed = [Path(build) for manifest in manifests for _, build in manifest.trees.values()]
+    drop_unused(root, [*installed, *(own_cache(spec.recipe, root) for spec in specs)])
     journals = (project.root / files.STATE_FOLDER / "runs").glob(f"*/{JOURNAL}")
     runs = [journal.parent for journal in sorted(journals, key=os.path.getmtime)]
     old = [run for run in runs[: None if args.all else -_RUNS_KEPT] if not files.is_in_use(run)]

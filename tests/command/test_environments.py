@@ -6,7 +6,7 @@ import pytest
 from harness import CELL, FREE_THREADED, ORCHESTRATOR, PASSING, PYTHON, posix_only
 from packages import pyproject, serving, wheel
 
-BUILDING = "building its environment"
+BUILDING = ": building its environment"  # not the line of a slow run, which is "still building"
 
 
 def environments(project):
@@ -150,6 +150,13 @@ def test_the_bindings_are_installed_and_checked(project):
         'bindings = false\ndeps = "cuda-bindings==12.*"', FREE_THREADED, axes="cuda = 13"
     )
     assert "in a CUDA 13 cell" in project.run().expect(1).problems
+
+
+def test_only_a_cell_with_copies_is_held_to_our_pytest_run_parallel(project):
+    project.matrix('deps = "pytest-run-parallel==0.7.1"\nthreads = 1')
+    project.write("test_a.py", PASSING)
+    assert project.run().expect(0).cell["packages"]["pytest-run-parallel"] == "0.7.1"
+    assert "lift that bound" in project.run("--threads=2").expect(3).problems
 
 
 def test_exec_runs_in_the_cell_and_passes_the_exit_code_on(project):

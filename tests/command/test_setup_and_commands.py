@@ -1,7 +1,7 @@
 """`[[setup]]` commands and `command` groups."""
 
 import psutil
-from harness import CELL, PASSING, wait_for
+from harness import CELL, PASSING, posix_only, wait_for
 
 MAKE = """
     import os, pathlib, sys
@@ -42,6 +42,44 @@ def test_setup_runs_when_its_inputs_or_outputs_change_and_its_failure_runs_no_te
     project.write("source.txt", "two")
     replayed = project.reporting("repro", first.out, CELL).expect(0)
     assert replayed.cell["setup"][0]["outcome"] == "passed"
+
+
+@posix_only
+def test_setup_is_skipped_only_while_it_is_known_to_be_done(own_project):
+    project = own_project
+    project.matrix('setup = [{ run = ["python", "spec/make.py"], inputs = ["spec"] }]')
+    project.write(
+        "spec/make.py",
+        """
+        import os, pathlib, sysconfig
+        source = pathlib.Path("spec/linked/value.txt")
+        text = source.read_text() + os.environ.get("SUFFIX", "")
+        pathlib.Path(sysconfig.get_path("purelib"), "made.txt").write_text(text)
+        if text == "first":
+            source.write_text("saved meanwhile")
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        import os, pathlib, sysconfig
+        def test_made():
+            assert pathlib.Path(sysconfig.get_path("purelib"), "made.txt").read_text() == os.environ["WANTED"]
+        """,
+    )
+    project.write("real/value.txt", "first")
+    (project.root / "spec/linked").symlink_to("../real")
+    (project.root / "spec/.#make.py").symlink_to("nowhere")
+
+    def outcome(wanted, *args, **env):
+        return (
+            project.run(*args, env={"WANTED": wanted, **env}).expect(0).cell["setup"][0]["outcome"]
+        )
+
+    assert outcome("first") == "passed"
+    assert [outcome("saved meanwhile") for _ in range(2)] == ["passed", "skipped"]
+    assert outcome("saved meanwhile", "--refresh") == "passed"
+    assert outcome("saved meanwhile!", SUFFIX="!") == "passed"
 
 
 def test_cells_and_runs_do_not_trample_each_others_setup(project):

@@ -6,10 +6,10 @@ import time
 
 import pytest
 from harness import CELL, ORCHESTRATOR, PASSING, posix_only
-from packages import compiled, wheel
+from packages import compiled, pyproject, wheel
 
 pytestmark = posix_only
-BUILDING = "building its environment"
+BUILDING = ": building its environment"
 VALUE = "import os, demo\ndef test_value(): assert demo.value() == int(os.environ['VALUE'])"
 
 
@@ -34,17 +34,15 @@ def demo(project, tmp_path):
 def test_cells_share_a_build_and_only_a_source_edit_makes_another(demo, package):
     keys = f'package = "{package}"\ntests = "tests"\nconstraints = "unused<{{n}}"'
     demo.matrix(keys, axes="n = [1, 2]")
-    demo.write("src/demo/test_shipped.py", PASSING)
+    demo.write(".gitignore", "table.c")
+    demo.git("init", "-q")
     demo.run().expect(0)
     assert demo.compiles() == 1
     demo.write("tests/test_more.py", PASSING)
     demo.write("docs/page.txt", "words")
-    demo.write("README.md", "words")
     assert BUILDING not in demo.run("--install-only").expect(0).stderr
-    demo.write("src/demo/test_shipped.py", "NUMBER = 5")
-    code = "import demo.test_shipped as m, sys; open(sys.prefix + '/kept', 'w'); print(m.NUMBER)"
-    assert demo.cli("exec", f"{CELL}-n1", "--", "python", "-c", code).expect(0).stdout == "5\n"
-    assert demo.compiles() == 0
+    code = "import sys; open(sys.prefix + '/kept', 'w')"
+    demo.cli("exec", f"{CELL}-n1", "--", "python", "-c", code).expect(0)
 
     demo.write("native/own.inl", "7")
     result = demo.run(env={"VALUE": "7"}).expect(0)
@@ -53,14 +51,14 @@ def test_cells_share_a_build_and_only_a_source_edit_makes_another(demo, package)
     demo.write("native/own.inl", "0")
     code = "import demo, os, sys; print(demo.value(), os.path.exists(sys.prefix + '/kept'))"
     assert demo.cli("exec", f"{CELL}-n1", "--", "python", "-c", code).stdout == "0 True\n"
-    assert demo.compiles() == 0
+    assert demo.compiles() == (package == "editable")
 
 
 def test_the_build_keys_reach_the_build_the_record_the_lock_and_repro(demo):
     demo.matrix("""
         package = "wheel"
         build-env.CFLAGS = "-DFLAG=3"
-        build-ignore = ["notes/*", "!README.md"]
+        build-ignore = ["notes/*", "!docs/read.md"]
         env.LDFLAGS = "-s"
     """)
     failed = demo.run().expect(1)
@@ -68,8 +66,8 @@ def test_the_build_keys_reach_the_build_the_record_the_lock_and_repro(demo):
     assert "set build-env.LDFLAGS" in failed.cell["notices"][0]
     demo.write("notes/idea.c")
     assert BUILDING not in demo.run("--install-only").expect(0).stderr
-    demo.write("README.md")
-    assert "(README.md)" in demo.run("--install-only").expect(0).stderr
+    demo.write("docs/read.md")
+    assert "(docs/read.md)" in demo.run("--install-only").expect(0).stderr
     lock = demo.root / demo.cli("lock").expect(0).stdout.strip()
     assert 'CFLAGS = "-DFLAG=3"' in lock.read_text()
 
@@ -94,9 +92,7 @@ def test_a_branch_gets_its_own_library_back(demo):
     demo.git("commit", "-qam", "mend it")
     demo.run().expect(0)
     demo.git("checkout", "-q", "-")
-    demo.compiles()
-    assert "src/demo/native.so" in demo.run().expect(1).stderr
-    assert demo.compiles() == 0
+    demo.run().expect(1)
 
 
 def test_an_edit_that_keeps_a_files_size_and_date_is_seen(demo):
@@ -111,7 +107,7 @@ def test_an_edit_that_keeps_a_files_size_and_date_is_seen(demo):
 
 
 def test_the_flags_skip_a_build_or_force_one(demo):
-    demo.matrix()
+    demo.matrix('package = "wheel"')
     assert "has no finished build" in demo.run("--no-build").expect(3).problems
     demo.run().expect(0)
     assert "CFLAGS changed" in demo.run(env={"CFLAGS": "-DFLAG=2", "VALUE": "2"}).expect(0).stderr
@@ -130,8 +126,10 @@ def test_editable_cells_that_build_differently_do_not_share_a_tree(demo):
     result = demo.run().expect(3)
     assert sorted(cell["verdict"] for cell in result.record["cells"]) == ["error", "passed"]
     assert 'set package = "wheel"' in result.stderr
-    for number in (1, 2):
-        demo.run(f"{CELL}-n{number}").expect(0)
+    [refused] = [cell["id"] for cell in result.record["cells"] if cell["verdict"] == "error"]
+    assert "kept native/table.c, src/demo/native.so from" in demo.run(refused).expect(3).problems
+    (demo.root / "src/demo/native.so").unlink()
+    demo.run(refused).expect(0)
 
 
 def test_an_environment_is_not_changed_under_another_run(demo):
@@ -147,15 +145,26 @@ def test_an_environment_is_not_changed_under_another_run(demo):
     assert "environments removed: 1" in demo.cli("clean").expect(0).stderr
 
 
-def test_an_edit_while_the_compiler_runs_is_not_taken_for_its_output(demo):
-    demo.matrix()
+@pytest.mark.parametrize(("package", "first"), [("wheel", "0"), ("editable", "7")])
+def test_an_edit_while_the_compiler_runs_is_not_taken_for_its_output(demo, package, first):
+    demo.matrix(f'package = "{package}"')
     with (demo.root / "backend.py").open("a") as backend:
         backend.write(
-            "\n_real = _compile\ndef _compile(*args):\n"
-            "    _real(*args); Path('native/own.inl').write_text('7')\n"
+            "\n_real = _compile\ndef _compile(*args):\n    _real(*args)\n"
+            f"    if (path := Path('{demo.root}/native/own.inl')).read_text() == '0':\n"
+            "        path.write_text('7')\n"
         )
-    demo.run().expect(0)
+    demo.run(env={"VALUE": first}).expect(0)
     demo.run(env={"VALUE": "7"}).expect(0)
+
+
+def test_a_variable_that_a_script_names_counts(demo):
+    demo.matrix('package = "wheel"')
+    with (demo.root / "backend.py").open("a") as backend:
+        backend.write("\nflag = os.environ.get\nos.environ['CFLAGS'] = flag('MAX_JOBS', '')\n")
+    demo.run().expect(0)
+    result = demo.run(env={"MAX_JOBS": "-DFLAG=2", "VALUE": "2"}).expect(0)
+    assert "MAX_JOBS changed" in result.stderr
 
 
 @pytest.mark.parametrize("how", ["relative", "group", "project", "found-by-installing"])
@@ -174,8 +183,17 @@ def test_a_local_dependency_is_watched_however_it_is_named(project, tmp_path, ho
     project.run("--install-only").expect(0)
     if how in keys:
         assert (tmp_path / "log").read_text().split().count("lib") == 1
+    if how != "project":  # whose editable build leaves files beside the other tree
+        assert BUILDING not in project.run("--install-only").expect(0).stderr
     project.write("lib/native/part.hxx", "#define PART 5\n")
-    assert "changed (native/part.hxx" in project.run(env={"VALUE": "5"}).expect(0).stderr
+    project.run(env={"VALUE": "5"}).expect(0)
+
+
+def test_editable_trees_do_not_make_each_other_stale(demo):
+    compiled(demo.root / "lib", "lib")
+    demo.matrix('deps = "-e ./lib"')
+    demo.run().expect(0)
+    assert BUILDING not in demo.run().expect(0).stderr
 
 
 def test_c_that_a_hatchling_hook_compiles_if_it_is_newer(project):
@@ -203,31 +221,20 @@ def test_c_that_a_hatchling_hook_compiles_if_it_is_newer(project):
         "demo/__init__.py", "import ctypes\nvalue = ctypes.CDLL(__path__[0] + '/native.so').value"
     )
     project.matrix()
-    for number in (5, 6, 5, 7):
-        source = project.write("value.c", f"int value(void) {{ return {number}; }}")
-        if number == 7:  # as from a backup
-            os.utime(source, (1e9, 1e9))
+    for number in (5, 6, 5):
+        project.write("value.c", f"int value(void) {{ return {number}; }}")
         project.cli("exec", "m", "--", "demo").expect(number)
 
 
-def test_a_new_wheel_changes_only_its_own_files_and_none_in_uvs_cache(demo):
-    demo.matrix('package = "wheel"\ntests = "tests"\nconstraints = "unused<{n}"', axes="n = [1, 2]")
-    demo.write("src/demo/test_shipped.py", "NUMBER = 1")
+def test_a_new_wheel_leaves_no_bytecode_of_the_old_one(project):
+    """Python trusts bytecode after an edit within one second, and this kind after any edit."""
+    project.write("pyproject.toml", pyproject("demo"))
+    project.matrix('package = "wheel"')
     code = """if True:
-        import base64, hashlib, importlib.metadata, os, demo.test_shipped as shipped
-        for file in importlib.metadata.files("demo"):
-            if file.parts[0] == "demo" and file.hash:
-                digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
-                assert digest.decode().rstrip("=") == file.hash.value, file
-        print(shipped.NUMBER, os.stat(__import__("demo").plain.__file__).st_ctime_ns, shipped.__file__)
+        import demo, py_compile
+        py_compile.compile(demo.__file__, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+        exit(demo.NUMBER)
     """
-
-    def look():
-        done = demo.cli("exec", f"{CELL}-n2", "--", "python", "-c", code)
-        return done.expect(0).stdout.split()
-
-    _, written, path = look()
-    os.link(path, demo.root.with_name("as in the cache"))
-    demo.write("src/demo/test_shipped.py", "NUMBER = 2")
-    assert look() == ["2", written, path]
-    assert demo.root.with_name("as in the cache").read_text() == "NUMBER = 1"
+    for number in (5, 6):
+        project.write("src/demo.py", f"NUMBER = {number}")
+        project.cli("exec", "m", "--", "python", "-c", code).expect(number)

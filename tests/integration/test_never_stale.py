@@ -1,116 +1,169 @@
-"""Random edits, switches of branch and runs. Each run must see what a build from nothing gives."""
+"""Random changes to a project of each backend. Each cell must see what a clean copy gives.
 
+STALE_STEPS sets the number of steps, and STALE_SEED the first seed.
+"""
+
+import itertools
 import os
 import random
 import shutil
 import subprocess
 import sys
 
+import backends
 import pytest
-from harness import PYTHON, Project, posix_only
-from packages import compiled, wheel
+from harness import CELL, ORCHESTRATOR, linux_only
+from packages import state_of
 
-from orchestrator import files
-from orchestrator.environments.spec.recipe import Local, Recipe
-from orchestrator.environments.store.folders import Store
-from orchestrator.environments.uv.tools import Tools
+from orchestrator.environments.uv.tools import uv_path
 
-SEEDS = [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 30))]
-PROBE = """
-import importlib.util as util, demo, sub
-print(demo.value(), sub.value(), util.find_spec("more") is not None)
-print(util.find_spec("demo.test_in") and __import__("demo.test_in").test_in.NUMBER)
-"""
-EDITS = {
-    "native/part.hxx": "#define PART {}\n",
-    "native/own.inl": "{}",
-    "native/table.txt": "{}",
-    "src/demo/plain.py": "NUMBER = {}\n",
-    "src/demo/test_in.py": "NUMBER = {}\n",
-    "sub/native/own.inl": "{}",
-    "sub/src/sub/plain.py": "NUMBER = {}\n",
-    "tests/test_out.py": "NUMBER = {}\n",
-    "README.md": "{}",
-}
-ACTIONS = {"edit": 6, "switch": 4, "needs": 1, "remove": 1, "flags": 1}
+STEPS = int(os.environ.get("STALE_STEPS", 2))
+SEED = int(os.environ.get("STALE_SEED", 0))
+FLAGS = (0, 100)
 
 
-def observed(root, editable, deps, build_env):
-    recipe = Recipe(
-        PYTHON, deps, (Local(root, editable=editable),), indexes=("wheels",), build_env=build_env
-    )
-    store = Store(root)
-    environment = store.provide(store.spec(recipe), "cell", Tools(root, print))
-    try:
-        return subprocess.check_output([environment.python, "-B", "-c", PROBE], text=True)
-    finally:
-        files.release(environment.folder)
+class Changes:
+    """Each public method is one kind of change."""
+
+    def __init__(self, project, backend, choose):
+        self._project, self._backend, self._choose = project, backend, choose
+        self._numbers = itertools.count(1)
+
+    def _part(self):
+        return self._project.root / f"src/pkg/part_{self._choose.choice('abc')}.txt"
+
+    def _new_part(self):
+        (part := self._part()).unlink(missing_ok=True)
+        return part
+
+    def edit_source(self):
+        number = self._choose.randrange(10)
+        if self._backend == "flit":
+            self._project.write(
+                "src/pkg/__init__.py", f'__version__ = "{number}"\nfast = lambda: 0\n'
+            )
+        else:
+            self._project.write("native/number.h", f"#define NUMBER {number}\n")
+
+    def edit_part(self):
+        self._new_part().write_text(str(next(self._numbers)))
+
+    def edit_behind_a_link(self):
+        name = self._choose.choice(["shared/inside.txt", "../outside.txt"])
+        self._project.write(name, str(next(self._numbers)))
+
+    def edit_test(self):
+        self._project.write("tests/test_a.py", f"N = {next(self._numbers)}")
+
+    def rename(self):
+        if (part := self._part()).exists():
+            part.rename(self._part())
+
+    def remove(self):
+        self._new_part()
+
+    def link(self):
+        outside = [] if self._backend == "setuptools" else ["../../../outside.txt"]
+        self._new_part().symlink_to(self._choose.choice(["../../shared/inside.txt", *outside]))
+
+    def change_mode(self):
+        if (part := self._part()).exists():
+            part.chmod(part.stat().st_mode ^ 0o111)
+
+    def add(self):
+        self._project.git("add", "src")
+
+    def commit(self):
+        self._project.git("add", "-A")
+        self._project.git("commit", "-qm", "work", "--allow-empty")
+
+    def tag(self):
+        self.commit()
+        self._project.git("tag", f"v{next(self._numbers)}.0")
 
 
-def from_nothing(project, scratch, flags):
-    """With no part of the product: a clean copy, and its backend called directly."""
-    shutil.rmtree(scratch, ignore_errors=True)
-    for name in project.git("ls-files", "-co", "--exclude-standard").splitlines():
-        if (project.root / name).exists():
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(project.root / name, scratch / name)
-    paths = [scratch / "src", scratch / "sub/src"]
-    if '"more"' in (scratch / "pyproject.toml").read_text():
-        paths += (scratch / "wheels").glob("more-*")
-    env = {**os.environ, "CFLAGS": flags, "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    python = [sys.executable, "-BS", "-c"]
-    for tree in (scratch, scratch / "sub"):
-        subprocess.check_call(
-            [*python, "import backend; backend.build_editable('.')"], cwd=tree, env=env
+class Oracle:
+    """With no part of the product: uv builds a clean copy, and installs it into a new place."""
+
+    def __init__(self, project, folder, package):
+        self._project, self._folder, self._package = project, folder, package
+
+    def __call__(self, flag):
+        project, folder = self._project, self._folder / str(flag)
+        shutil.rmtree(folder, ignore_errors=True)
+        made = project.git("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+        made = {project.root / name for name in (*made.splitlines(), ".orchestrator")}
+        copy = folder / "project"
+        shutil.copytree(
+            project.root,
+            copy,
+            symlinks=True,
+            ignore=lambda below, names: [n for n in names if project.root / below / n in made],
         )
-    return subprocess.check_output([*python, PROBE], env=env, text=True)
+        shutil.copy(project.root.with_name("outside.txt"), folder)
+        if self._package == "wheel":  # for which the tests are not there to be changed
+            project.call("git", "checkout", "-q", "--", "tests", cwd=copy).expect(0)
+        env = {**project.env, "CFLAGS": f"-O0 -DFLAG={flag}", "VIRTUAL_ENV": str(folder / "env")}
+        subprocess.check_call([uv_path(), "venv", "-q", f"-p{sys.executable}", folder / "env"])
+        editable = ["--editable"] * (self._package == "editable")
+        subprocess.check_call([uv_path(), "pip", "install", "-q", *editable, copy], env=env)
+        probe = [folder / "env/bin/python", "-B", "-c", backends.PROBE]
+        return subprocess.check_output(probe, env=env, text=True)
 
 
-def act(action, project, choose, monkeypatch):
-    if action == "edit":
-        name = choose.choice(list(EDITS))
-        project.write(name, EDITS[name].format(choose.randrange(1, 10)))
-    elif action == "switch":
-        project.git("add", "-A")
-        project.git("commit", "-qm", "work", "--allow-empty")
-        project.git("checkout", "-q", choose.choice("ab"))
-    elif action == "needs":
-        text = (project.root / "pyproject.toml").read_text()
-        pair = (
-            ('["more", "sub @', '["sub @') if '"more"' in text else ('["sub @', '["more", "sub @')
-        )
-        project.write("pyproject.toml", text.replace(*pair))
-    elif action == "remove":
-        name = choose.choice(["src/demo/native.so", "native/table.c", "src/demo/test_in.py"])
-        (project.root / name).unlink(missing_ok=True)
-    else:
-        monkeypatch.setenv("CFLAGS", f"-DFLAG={choose.choice([0, 100])}")
+def edit_during_a_build(project, changes):
+    """Make one edit to start a build, and another once that has been announced."""
+    changes.edit_source()
+    changes.edit_part()
+    command = [*ORCHESTRATOR, "exec", f"{CELL}-flag0", "--", "true"]
+    with subprocess.Popen(
+        command, cwd=project.root, env=project.env, stderr=subprocess.PIPE
+    ) as run:
+        run.stderr.readline()
+        for _ in range(5):
+            changes.edit_source()
+            try:
+                run.wait(0.15)
+            except subprocess.TimeoutExpired:
+                continue
+        run.communicate()
 
 
-@posix_only
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_run_sees_what_a_build_from_nothing_gives(tmp_path, monkeypatch, seed):
-    choose = random.Random(seed)
-    project = Project(tmp_path / "project", {})
-    root = project.root
-    monkeypatch.setenv("TINY_LOG", str(tmp_path / "log"))
-    monkeypatch.setenv("UV_OFFLINE", "1")
-    monkeypatch.delenv("ORCHESTRATOR_ENVS", raising=False)
-    monkeypatch.delenv("CFLAGS", raising=False)
-    compiled(root, "demo", [f"sub @ {(root / 'sub').as_uri()}"])
-    compiled(root / "sub", "sub")
-    for name in ("more", "other"):
-        wheel(root / "wheels", name, "1")
+@linux_only
+@pytest.mark.parametrize("package", ["wheel", "editable"])
+@pytest.mark.parametrize("backend", backends.BACKENDS)
+def test_a_cell_sees_what_a_clean_copy_gives(project, tmp_path, backend, package):
+    choose = random.Random(f"{SEED} {backend} {package}")
+    backends.write(project, backend)
+    keys = f'package = "{package}"\nbuild-env.CFLAGS = "-O0 -DFLAG={{flag}}"'
+    project.matrix(keys, axes=f"flag = {list(FLAGS)}")
+    for name in ("shared/inside.txt", "../outside.txt", "src/pkg/part_a.txt", "tests/test_a.py"):
+        project.write(name, "0")
     project.commit()
-    project.write(".gitignore", "__pycache__/\ntable.c\n*.so\n")
-    project.git("commit", "-qam", "ignore the outputs")
-    for branch in "ab":
-        project.git("branch", branch)
-    for _ in range(10):
-        for action in choose.choices(list(ACTIONS), ACTIONS.values(), k=2):
-            act(action, project, choose, monkeypatch)
-        editable = choose.random() < [0.9, 0.1, 0.5][seed % 3]
-        build_env = choose.choice([{}, {}, {}, {"CFLAGS": "-DFLAG=1000"}])
-        seen = observed(root, editable, choose.choice([(), ("other",)]), build_env)
-        flags = build_env.get("CFLAGS", os.environ.get("CFLAGS", ""))
-        assert seen == from_nothing(project, tmp_path / "nothing", flags)
+    project.write(".gitignore", "__pycache__/\n*.so\n*.egg-info\nbuild/\n")
+    if backend == "cython":
+        project.write("native/.gitignore", "fast.c")
+    changes, oracle = (
+        Changes(project, backend, choose),
+        Oracle(project, tmp_path / "clean", package),
+    )
+    changes.tag()
+    kinds = [name for name in vars(Changes) if name[0] != "_"]
+    story = []
+    for step in range(STEPS + 1):
+        for kind in choose.choices([*kinds, "during"], k=3 * bool(step)):
+            story.append(kind)
+            edit_during_a_build(project, changes) if kind == "during" else getattr(changes, kind)()
+        # The first step builds for both cells, so that each has something to keep wrongly.
+        for flag in [choose.choice(FLAGS)] if step else FLAGS:
+            story.append(flag)
+            before = state_of(project.root)
+            probe = ["exec", f"{CELL}-flag{flag}", "--", "python", "-B", "-c", backends.PROBE]
+            seen = project.cli(*probe)
+            if (backend, package) == ("cython", "editable") and seen.code == 3:
+                assert 'set package = "wheel"' in seen.stderr  # the cells would share their C
+                (project.root / "native/fast.c").unlink()
+                seen = project.cli(*probe)
+            seen.expect(0)
+            assert package == "editable" or state_of(project.root) == before, story
+            assert not step or seen.stdout == oracle(flag), story

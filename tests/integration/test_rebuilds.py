@@ -1,141 +1,23 @@
-"""A setuptools build reuses an object or an environment only where it would make the same."""
+"""What real backends see in a build, and what carries over from one build to the next."""
 
-import itertools
 import os
-import random
-import shlex
 import shutil
-import subprocess
-from pathlib import Path
+import tarfile
 
 import pytest
-from harness import FREE_THREADED, PYTHON, linux_only
-from packages import pyproject
+from harness import CELL, PASSING, linux_only
+from packages import pyproject, serving, state_of, wheel
 
-from orchestrator.environments.builds import stand_ins
-
-pytestmark = [
-    linux_only,
-    pytest.mark.skipif(not (shutil.which("gcc") or os.environ.get("CI")), reason="needs gcc"),
-]
+pytestmark = linux_only
+BUILDING = ": building its environment"
 
 
-@pytest.fixture
-def compiled(project, tmp_path):
-    """Puts a gcc on PATH that notes each source. Returns those since the last call."""
-    log, gcc = tmp_path / "log", tmp_path / "bin/gcc"
-    gcc.parent.mkdir()
-    gcc.write_text(f"""#!/bin/sh
-        case " $* " in *" -c "*) echo "$*" >> {log}; eval "$MEANWHILE";; esac
-        exec {shutil.which("gcc")} "$@"
-    """)
-    gcc.chmod(0o755)
-    project.env.update(PATH=f"{gcc.parent}:{project.env['PATH']}", CC="gcc")
-
-    def since():
-        words = log.read_text().split() if log.exists() else []
-        log.unlink(missing_ok=True)
-        return sorted(word for word in words if word.endswith(".c"))
-
-    return since
+def shown(project, code, cell="m", **env):
+    return project.cli("exec", cell, "--", "python", "-c", code, env=env).expect(0).stdout.strip()
 
 
-@pytest.fixture
-def gcc(project, compiled, tmp_path):
-    """Compiles a.c through a stand-in, and returns the object or None."""
-    folder = tmp_path / "stand ins"
-
-    def call(*flags, **env):
-        (project.root / "a.o").unlink(missing_ok=True)
-        env["PATH"] = f"{folder}:{project.env['PATH']}"
-        done = project.call("gcc", *flags, "-c", "a.c", "-o", "a.o", env=env)
-        return None if done.code else (project.root / "a.o").read_bytes()
-
-    with stand_ins.placed(folder, project.root, project.env):
-        yield call
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_after_any_edit_the_object_is_the_compilers_own(project, gcc, compiled, seed):
-    choose = random.Random(seed)
-    source = """
-        #include <part.h>
-        #if __has_include("extra.h")
-        int has_extra;
-        #endif
-        int value(void) {{ /*{}*/ return PART + FLAG + {}; }}
-    """
-    edits = {
-        "a.c": lambda n: source.format(" " * choose.randrange(2), n),
-        "late/part.h": lambda n: f"#define PART {n}",
-        "early/part.h": lambda n: f"#define PART 1{n}",
-        "extra.h": lambda n: f"int extra = {n};",
-    }
-    for name in ("a.c", "late/part.h"):
-        project.write(name, edits[name](0))
-    made = 0
-    for _ in range(25):
-        name = choose.choice(list(edits))
-        if name in ("early/part.h", "extra.h") and choose.random() < 0.7:
-            (project.root / name).unlink(missing_ok=True)
-        else:
-            project.write(name, edits[name](choose.randrange(2)))
-        flags = ["-g", "-Iearly", "-I", "late", f"-DFLAG={int(choose.random() < 0.2)}"]
-        flags += ["-O2"] if choose.random() < 0.2 else []
-        subprocess.check_call(["gcc", *flags, "-c", "a.c", "-o", "own.o"], cwd=project.root)
-        assert gcc(*flags) == (project.root / "own.o").read_bytes()
-        made += len(compiled())
-    assert made < 25
-
-
-def test_headers_in_a_new_build_environment_count_by_their_contents(project, gcc, compiled):
-    project.write("a.c", "#include <part.h>\nint value = PART;")
-    made = []
-    for name, number in ((".tmpA", 1), (".tmpB", 1), (".tmpC", 2)):
-        folder = project.write(f"{name}/part.h", f"#define PART {number}").parent
-        assert gcc(f"-I{folder}", VIRTUAL_ENV=str(folder))
-        made.append(len(compiled()))
-    assert made == [1, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("flags", "source"),
-    [
-        (["--coverage"], ""),
-        (["-ftest-coverage"], ""),
-        (["-fprofile-use=flags"], ""),
-        (["-MD"], ""),
-        (["-gsplit-dwarf"], ""),
-        (["@flags"], ""),
-        ([], '__asm__(".incbin \\"flags\\"");'),
-    ],
-)
-def test_a_call_that_touches_other_files_is_always_made(project, gcc, compiled, flags, source):
-    project.write("a.c", f"int value;\n{source}")
-    project.write("flags", "-O1")
-    assert gcc(*flags) and gcc(*flags)
-    assert compiled() == ["a.c", "a.c"]
-
-
-@pytest.mark.parametrize("python", [PYTHON, FREE_THREADED])
-def test_a_pythons_own_flags_are_known(project, gcc, compiled, python):
-    project.matrix(python=python)
-    code = "import sysconfig as s; print(*map(s.get_config_var, ('CC', 'CFLAGS', 'CCSHARED')))"
-    _, *flags = shlex.split(project.cli("exec", "m", "--", "python", "-c", code).expect(0).stdout)
-    project.write("a.c", "int value;")
-    assert gcc(*flags) and gcc(*flags)
-    assert compiled() == ["a.c"]
-
-
-def test_a_source_that_is_edited_while_it_is_compiled_leaves_no_object(project, gcc):
-    project.write("a.c", "int value = 1;")
-    edited = gcc(MEANWHILE="echo 'int value = 2;' > a.c")
-    project.write("a.c", "int value = 1;")
-    assert gcc() != edited
-
-
-@pytest.mark.parametrize("package", ["wheel", "editable"])
-def test_setuptools_compiles_what_an_edit_reaches_and_no_more(project, compiled, package):
+def native(project):
+    """A setuptools project whose `demo.value` is what its two C files add up to."""
     project.write("pyproject.toml", pyproject("demo", "setuptools"))
     project.write(
         "setup.py",
@@ -150,102 +32,219 @@ def test_setuptools_compiles_what_an_edit_reaches_and_no_more(project, compiled,
     )
     project.write("a.c", '#include "part.h"\nextern int b;\nint value(void) { return PART + b; }')
     project.write("b.c", "int b = 10;")
-    project.write("part.h", "#define PART 1")
+    project.write("part.h", "#define PART (char)-1")
+
+
+@pytest.mark.skipif(not (shutil.which("ccache") or os.environ.get("CI")), reason="needs ccache")
+def test_ccache_compiles_what_an_edit_or_a_variable_reaches_and_no_more(project, tmp_path):
+    log, gcc = tmp_path / "log", tmp_path / "bin/gcc"
+    gcc.parent.mkdir()
+    gcc.write_text(f"""#!/bin/sh
+        case " $* " in *" -c "*) echo "$*" >> {log};; esac
+        exec {shutil.which("gcc")} $NIX_CFLAGS_COMPILE "$@"
+    """)
+    gcc.chmod(0o755)
+    path = f"{gcc.parent}:{project.env['PATH']}"
+    project.env.update(PATH=path, CC="gcc", CCACHE_DIR=str(tmp_path / "objects"))
+    native(project)
+    project.matrix('package = "wheel"')
+
+    def value_and_compiled(char):
+        log.write_text("")
+        value = shown(
+            project, "import demo; print(demo.value)", NIX_CFLAGS_COMPILE=f"-f{char}-char"
+        )
+        return value, sorted(word for word in log.read_text().split() if word.endswith(".c"))
+
+    assert value_and_compiled("signed") == ("9", ["a.c", "b.c"])
+    project.write("part.h", "#define PART (char)-2")
+    assert value_and_compiled("signed") == ("8", ["a.c"])
+    assert value_and_compiled("unsigned") == ("264", ["a.c", "b.c"])
+
+
+def test_a_failed_build_is_reported_with_the_trees_paths_and_tried_once(project, tmp_path):
+    project.write("pyproject.toml", pyproject("demo", "setuptools"))
+    log = tmp_path / "log"
     project.write(
-        "test_a.py", "import demo, os\ndef test_it(): assert demo.value == int(os.environ['VALUE'])"
+        "setup.py", f"import os\nopen('{log}', 'a').write('x')\nexit(os.path.abspath('a.c'))"
     )
-    project.matrix(
-        f'package = "{package}"\nconstraints = "unused<{{n}}"\nthreads = 1', axes="n = [1, 2]"
+    project.matrix('package = "wheel"\nconstraints = "unused<{n}"', axes="n = [1, 2]")
+    cells = project.run().expect(3).record["cells"]
+    assert [cell["problems"][0]["details"] for cell in cells] == [f"{project.root}/a.c"] * 2
+    assert log.read_text() == "x"
+
+
+def test_the_build_environment_is_kept_and_obeys_uvs_settings_for_builds(own_project):
+    project = own_project
+    for version in "123":
+        wheel(project.root / "wheels", "demo_tool", version)
+    setup = """
+        import setuptools, sys
+        if "bdist_wheel" in sys.argv:
+            import demo_tool, os
+            open(sys.prefix + "/builds", "a").write("x")
+            said = demo_tool.VERSION, os.environ["WORD"], open(sys.prefix + "/builds").read()
+            open("demo.py", "w").write("print(*%r)" % (said,))
+        setuptools.setup(py_modules=["demo"], setup_requires=["demo_tool"])
+    """
+    project.write("setup.py", setup)
+    settings = """[tool.uv]
+        find-links = ["wheels"]
+        constraint-dependencies = ["demo_tool<2"]
+        build-constraint-dependencies = ["demo_tool<3"]
+        extra-build-variables.demo.WORD = "word"
+    """
+    project.write("pyproject.toml", pyproject("demo", "setuptools", settings))
+    project.matrix('package = "wheel"\ncwd = "matrices"')
+    assert shown(project, "import demo") == "2 word x"
+    project.write("more.txt")
+    assert shown(project, "import demo") == "2 word xx"
+    for damaged in project.root.glob(".orchestrator/builds/*/env/lib/*/*/setuptools"):
+        shutil.rmtree(damaged)
+    project.write("more.txt", "more")
+    assert shown(project, "import demo") == "2 word x"
+    project.cli("clean", "--all").expect(0)
+    assert [path for path in project.root.glob(".orchestrator/builds/*") if path.is_dir()] == []
+
+
+@pytest.mark.parametrize("checkout", ["clone", "worktree"])
+def test_a_build_reads_git_and_a_sibling_folder_and_writes_nothing(project, checkout):
+    project.write(
+        "python/pyproject.toml",
+        """
+        build-system.requires = ["setuptools", "setuptools-scm"]
+        project = { name = "demo", dynamic = ["version"] }
+        tool.setuptools_scm = { root = "..", version_file = "src/demo/_version.py" }
+        """,
     )
+    project.write(
+        "python/setup.py",
+        """
+        import os, setuptools, shutil
+        shutil.copy(os.path.join(os.pardir, "shared", "made.py"), "src/demo")
+        setuptools.setup()
+        """,
+    )
+    project.write("python/src/demo/__init__.py")
+    project.write("python/tests/test_a.py", PASSING)
+    project.write("shared/made.py", "N = 1")
+    project.matrix('package = "wheel"').parent.rename(project.root / "python/matrices")
+    project.commit()
+    project.git("tag", "v1.0")
+    if checkout == "worktree":
+        project.git("worktree", "add", "../other")
+        project.root = project.root.with_name("other")
+    top, project.root = project.root, project.root / "python"
+    code = "from demo import made, _version, __path__ as p; import os; print(made.N, _version.version[:3], os.path.exists(p[0] + '/data.txt'))"
+    before = state_of(top)
+    assert shown(project, code) == "1 1.0 False"
+    assert state_of(top) == before
+    project.write("tests/test_a.py", f"{PASSING}# edited")
+    assert BUILDING not in project.run("--install-only").expect(0).stderr
+    project.git("tag", "-d", "v1.0")
+    project.git("tag", "v2.0")
+    project.write("src/demo/data.txt")
+    assert shown(project, code) == "1 2.0 False"
+    project.git("add", "src/demo/data.txt")
+    assert shown(project, code) == "1 2.1 True"
+    project.write("../shared/made.py", "N = 2")
+    assert shown(project, code) == "2 2.1 True"
 
-    def run(value, *args, code=0):
-        result = project.run(*args, env={"VALUE": str(value)}).expect(code)
-        return compiled(), result
 
-    assert run(11)[0] == ["a.c", "b.c"]
-    project.write("part.h", "#define PART 2")  # setuptools itself would miss this
-    assert run(12)[0] == ["a.c"]
-    if package == "wheel":
-        project.write("b.c", "int b = a typo;")
-        made, result = run(12, code=3)
-        assert made == ["b.c"], "neither a new environment nor the second cell must try again"
-        assert all("typo" in cell["problems"][0]["details"] for cell in result.record["cells"])
-        project.write("b.c", "int b = 20;")
-        assert run(22, "--refresh")[0] == ["a.c", "b.c"]
+def test_a_build_that_needs_the_tests_gets_them(project):
+    project.write("pyproject.toml", pyproject("demo", "setuptools"))
+    setup = "import os, setuptools, shutil\nshutil.copy(os.path.join('tests', 'data'), 'demo.py')"
+    project.write("setup.py", f"{setup}\nsetuptools.setup(py_modules=['demo'])")
+    project.matrix('package = "wheel"')
+    for number in "12":
+        project.write("tests/data", f"print({number})")
+        assert shown(project, "import demo") == number
+
+
+AGAINST = """
+    import pathlib, setuptools, demo_core
+    pathlib.Path("ext.py").write_text(f"WITH = {demo_core.VERSION!r}")
+    setuptools.setup(name="ext", version="1", py_modules=["ext"], install_requires=["demo_core"])
+"""
 
 
 @pytest.mark.parametrize(
-    ("requires", "backend", "setup", "compiler", "suits"),
+    ("source", "setting"),
     [
-        ("setuptools", 'build-backend = "setuptools.build_meta"', "", "gcc", True),
-        ("setuptools", 'build-backend = "hooks"\nbackend-path = ["."]', "", "gcc", True),
-        ("setuptools", "", "run(['cmake', '.'])", "gcc", False),
-        ("setuptools", "", "", "sccache gcc", False),
-        ("meson-python", 'build-backend = "mesonpy"', "", "gcc", False),
+        ("tree", "no-build-isolation = true"),
+        (
+            "tree",
+            'extra-build-dependencies.ext = [{ requirement = "demo_core", match-runtime = true }]',
+        ),
+        ("sdist", "no-build-isolation = true"),
+        ("sdist", 'no-build-isolation-package = ["ext"]'),
     ],
 )
-def test_other_build_systems_and_caches_keep_the_real_compiler(
-    project, requires, backend, setup, compiler, suits
-):
-    project.write("pyproject.toml", f'[build-system]\nrequires = ["{requires}"]\n{backend}')
-    project.write("setup.py", setup)
-    assert stand_ins.suit(project.root, {"CC": compiler}) == suits
-
-
-def test_the_objects_that_were_used_last_are_kept(project, gcc, compiled, tmp_path, monkeypatch):
-    for number in (1, 2, 3, 1):
-        project.write("a.c", f"int value = {number};")
-        monkeypatch.setattr(stand_ins, "_MOST_BYTES", 2 * len(gcc()))
-    with stand_ins.placed(tmp_path / "more", project.root, {}):
-        compiled()
-    made = []
-    for number in (1, 3, 2):
-        project.write("a.c", f"int value = {number};")
-        assert gcc()
-        made.append(len(compiled()))
-    assert made == [0, 0, 1]
-
-
-def test_the_build_environment_is_kept_while_only_sources_change(own_project):
-    project = own_project
-    project.env["CC"] = "gcc"
-    project.write("pyproject.toml", pyproject("demo", "setuptools"))
-    setup = """
-        import importlib.util, os, subprocess, sys
-        from setuptools import Extension, setup
-        if "bdist_wheel" in sys.argv:
-            assert not importlib.util.find_spec("demo"), "an earlier build is importable"
-            subprocess.check_call(["pygmentize", "-V"])
-            with open(os.environ["PLACES"], "a") as file:
-                print(sys.prefix, bool(importlib.util.find_spec("iniconfig")), file=file)
-        setup(
-            packages=["demo"], package_dir={{"": "src"}}, ext_modules=[Extension("demo.native", ["a.c"])],
-            scripts=["tool"], setup_requires={},
-        )
-    """
-    project.write("setup.py", setup.format(["pygments"]))
-    project.write("src/demo/__init__.py")
+def test_an_extension_is_built_against_each_cells_packages(project, tmp_path, source, setting):
+    for version in "12":
+        wheel(tmp_path / "index/demo-core", "demo_core", version)
+    project.write("ext-1/setup.py", AGAINST)
+    project.write("uv.toml", setting)
+    (tmp_path / "index/ext").mkdir()
+    with tarfile.open(tmp_path / "index/ext/ext-1.tar.gz", "w:gz") as archive:
+        archive.add(project.root / "ext-1", "ext-1")
     project.write(
-        "tool",
-        "#!python\nimport ctypes, demo, glob\nprint(ctypes.CDLL(*glob.glob(demo.__path__[0] + '/native*')).value())",
+        "test_a.py", "import demo_core, ext\ndef test_a(): assert ext.WITH == demo_core.VERSION"
+    )
+    ext = "ext @ ./ext-1" if source == "tree" else "ext"
+    with serving(tmp_path / "index") as url:
+        deps = f'deps = ["{ext}", "demo_core=={{core}}", "setuptools"]'
+        project.matrix(f'{deps}\nindexes = "{url}"', axes="core = [1, 2]")
+        cells = project.run().expect(0).record["cells"]
+    assert [cell["packages"]["demo-core"] for cell in cells] == ["1", "2"]
+
+
+def test_download_serves_a_backends_later_requests_and_an_explicit_index(own_project, tmp_path):
+    project = own_project
+    wheel(tmp_path / "index/demo-lib", "demo_lib", "1")
+    project.write(
+        "setup.py", "import setuptools\nsetuptools.setup(py_modules=[], setup_requires=['idna'])"
     )
     project.matrix('package = "wheel"')
-    places, numbers = project.root.with_name("places"), itertools.count(1)
-
-    def after_an_edit():
-        """Where it was built, and whether the second requirement was there."""
-        number = next(numbers)
-        project.write("a.c", f"int value(void) {{ return {number}; }}")
-        done = project.cli("exec", "m", "--", "tool", env={"PLACES": str(places)}).expect(0)
-        assert done.stdout == f"{number}\n"
-        place, has_more = places.read_text().splitlines()[-1].rsplit(" ", 1)
-        return Path(place).is_relative_to(project.root), has_more == "True"
-
-    assert [after_an_edit() for _ in range(3)] == [(False, False), (True, False), (True, False)]
-    project.write("setup.py", setup.format(["pygments", "iniconfig"]))
-    assert [after_an_edit() for _ in range(2)] == [(False, True), (True, True)]
-    for damaged in project.root.glob(".orchestrator/builds/environment-*/lib/*/*/setuptools"):
-        shutil.rmtree(damaged)
-    assert after_an_edit() == (False, True)
+    with serving(tmp_path / "index") as url:
+        more = f"""dependencies = ["demo_lib"]
+            [tool.uv]
+            sources.demo_lib.index = "own"
+            index = [{{ name = "own", url = "{url}", explicit = true }}]
+        """
+        project.write("pyproject.toml", pyproject("demo", "setuptools", more))
+        project.cli("download", tmp_path / "wheels").expect(0)
     project.cli("clean", "--all").expect(0)
-    assert [one.name for one in project.root.glob(".orchestrator/builds/*") if one.is_dir()] == []
+    project.write("test_a.py", f"import demo_lib\n{PASSING}")
+    offline = {"UV_OFFLINE": "1", "UV_CACHE_DIR": str(tmp_path / "empty")}
+    project.run(CELL, "--wheels", tmp_path / "wheels", env=offline).expect(0)
+
+
+@pytest.mark.parametrize("how", ["file", "group", "workspace"])
+def test_resolving_and_locking_write_nothing_into_a_tree(project, how):
+    wheel(project.root / "the wheels", "demo_lib", "1")
+    setup = 'name="sub", version="3", py_modules=["sub"], extras_require={"more": ["demo_lib"]}'
+    project.write("sub/setup.py", f"import setuptools\nsetuptools.setup({setup})")
+    project.write("sub/sub.py", "import demo_lib")
+    project.write("needs/all.txt", "-r more.txt")
+    project.write("needs/more.txt", "./sub[more]")
+    source = "workspace = true, editable = false" if how == "workspace" else 'path = "sub"'
+    if how == "workspace":
+        dynamic = '["version", "optional-dependencies"]'
+        project.write("sub/pyproject.toml", f'[project]\nname = "sub"\ndynamic = {dynamic}')
+    project.write(
+        "pyproject.toml",
+        f"""
+        dependency-groups.test = ["sub[more]==3"]
+        tool.uv.sources.sub = {{ {source} }}
+        tool.uv.workspace.members = {["sub"] if how == "workspace" else []}
+        """,
+    )
+    keys = 'requirements = "needs/all.txt"' if how == "file" else 'dependency-groups = "test"'
+    project.matrix(f'{keys}\nindexes = "the wheels"')
+    project.write("tests/test_a.py", f"import sub\n{PASSING}")
+    before = state_of(project.root / "sub")
+    assert project.run().expect(0).cell["sources"] == {"sub": "./sub"}
+    project.cli("lock").expect(0)
+    assert project.run("--locked").expect(0).cell["sources"] == {"sub": "./sub"}
+    assert state_of(project.root / "sub") == before

@@ -63,6 +63,14 @@ def compiled(folder, name, dependencies=()):
         (folder / path).write_text(text)
 
 
+def state_of(folder):
+    """Each file and link with its mode and dates, but for git's, ours and Python's own."""
+    skipped = {".git", ".orchestrator", "__pycache__", ".pytest_cache"}
+    paths = (path for path in folder.rglob("*") if skipped.isdisjoint(path.parts))
+    statuses = {path: path.lstat() for path in paths if path.is_symlink() or path.is_file()}
+    return {path: (s.st_mode, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses.items()}
+
+
 @contextlib.contextmanager
 def serving(folder):
     """Gives the folder's URL. Answers may be cached for an hour, as a real host's are."""

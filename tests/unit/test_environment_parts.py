@@ -6,9 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from harness import posix_only
 from packages import pyproject, wheel
 
+from orchestrator import files
 from orchestrator.cli.main import main
+from orchestrator.environments.builds import snapshots
 from orchestrator.environments.builds.trees import Tree
 from orchestrator.environments.locks.pylock import lock_path, why_stale
 from orchestrator.environments.spec import layout
@@ -223,24 +226,53 @@ def test_an_environment_that_another_host_uses_is_not_removed(tmp_path):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "in_a_wheel", "when_editable"),
-    [
-        ("src/a.hxx", True, True),
-        ("kernels/table.unheard-of", True, True),
-        (".cargo/config.toml", True, True),
-        ("tools/generate.py", True, True),
-        ("tests/helper.c", True, True),
-        ("pkg/module.py", True, False),
-        ("pkg/tests/data.json", False, False),
-        ("docs/conf.py", False, False),
-        ("README.md", False, False),
-    ],
-)
-def test_a_file_counts_unless_it_is_known_not_to(tmp_path, name, in_a_wheel, when_editable):
-    for one in (name, "pkg/__init__.py"):
-        (tmp_path / one).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / one).touch()
-    tree = Tree(tmp_path, tmp_path)
-    assert name in tree.names
-    assert (tree.counts(name, False), tree.counts(name, True)) == (in_a_wheel, when_editable)
+def test_an_environment_that_is_claimed_as_a_run_takes_it_is_not_used(tmp_path, monkeypatch):
+    store = Store(tmp_path)
+    spec = store.spec(recipe_for(cell_of(), tmp_path))._replace(folder=tmp_path / "env")
+    spec.folder.mkdir()
+    manifest = Manifest("python", None, [], "", {}, {}, {}, {}, {}, [])
+    manifest.write(spec.folder)
+    assert store.ready(spec).folder == spec.folder
+    mark_in_use = files.mark_in_use
+
+    def claimed_first(folder):
+        manifest._replace(is_updating=True).write(folder)
+        mark_in_use(folder)
+
+    monkeypatch.setattr(files, "mark_in_use", claimed_first)
+    assert store.ready(spec) is None
+    assert not files.is_in_use(spec.folder)
+
+
+def test_a_file_counts_unless_it_is_known_not_to(project):
+    counted = {
+        *("README.md", ".cargo/config.toml", "tests/helper.c", "pyproject.toml", "docs/long.md"),
+        *("pkg/__init__.py", "pkg/tests/data.json", "native/CMakeLists.txt", "notes/kept.txt"),
+    }
+    left_out = {
+        *("tests/test_a.py", "tests/data.json", "docs/conf.py", "conftest.py", "notes/idea.c"),
+        *("native/CMakeCache.txt", "pkg.egg-info/SOURCES.txt", "build/lib/a.py", "env/pyvenv.cfg"),
+    }
+    for name in counted | left_out:
+        project.write(name)
+    project.write("pyproject.toml", 'project.readme = "docs/long.md"')
+    assert Tree(project.root, project.root, ["notes", "!notes/kept.txt"]).files == counted
+
+
+@posix_only
+def test_a_copy_has_the_files_behind_links_and_no_way_back_to_the_tree(project, tmp_path):
+    root = project.root
+    project.write("tests/shared/a.txt", "a")
+    project.write("../outside/b.txt", "b").chmod(0o700)
+    project.write("pkg/c.txt", "c")
+    targets = {"in": "../tests/shared", "out": "../../outside", "whole": root / "pkg/c.txt"}
+    for name, target in {**targets, "loop": "..", "far": tmp_path, "dangling": "none"}.items():
+        (root / "pkg" / name).symlink_to(target)
+    tree = Tree(root, root, [])
+    place, stamps = snapshots.copy(tree, tmp_path / "copy")
+    assert stamps == snapshots.in_place(tree, root)
+    paths = [place / "pkg" / name for name in ("in/a.txt", "out/b.txt", "whole")]
+    assert [path.read_text() for path in paths] == ["a", "b", "c"]
+    assert all(path.resolve().is_relative_to(place) for path in (*paths, *place.rglob("*")))
+    (tmp_path / "outside/b.txt").chmod(0o600)
+    assert snapshots.differences(stamps, snapshots.in_place(tree, root)) == ["pkg/out/b.txt"]

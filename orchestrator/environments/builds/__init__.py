@@ -1,1 +1,1 @@
-"""Build local source trees."""
+"""Build local source trees into wheels, and tell when a wheel is stale."""

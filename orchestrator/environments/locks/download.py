@@ -21,18 +21,17 @@ from packaging.pylock import (
     PylockSelectError,
 )
 
-from orchestrator.environments.builds.installer import build_arguments, build_variables
 from orchestrator.environments.locks import pylock
 from orchestrator.environments.spec import sources
-from orchestrator.environments.spec.local_packages import expected_trees
 from orchestrator.environments.spec.recipe import Local, Recipe
 from orchestrator.environments.spec.urls import without_credentials
 from orchestrator.environments.spec.wheel_tags import best_wheels, fitting_tags
 from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.installer import build_arguments, build_variables
+from orchestrator.environments.uv.outlines import name_of
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 from orchestrator.machine import host
-from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.model import Cell
 
 _SYSTEMS = {
@@ -52,9 +51,12 @@ _File = PackageWheel | PackageSdist | PackageArchive
 def download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> None:
     """A recipe with a lock gives its pins; any other is resolved now."""
     folder.mkdir(parents=True, exist_ok=True)
-    trees = _download(cell, recipe, folder, tools) | expected_trees(recipe, tools.root).keys()
-    # The offline host builds the local projects, so it needs their build backends.
-    for requires in sorted(set(filter(None, map(_build_requirements, trees)))):
+    own = (local.source for local in (*recipe.local, *recipe.local_in_files) if local.path.is_dir())
+    trees = _download(cell, recipe, folder, tools) | set(own)
+    # The offline host builds the local projects, so it needs what their backends ask for.
+    with pylock.scratch_builder(recipe, tools) as (builder, _):
+        needs = {tuple(builder.requirements(tree, name_of(tree.path))) for tree in trees}
+    for requires in sorted(filter(None, needs)):
         _download(cell, Recipe(recipe.python, requires, indexes=recipe.indexes), folder, tools)
 
 
@@ -71,7 +73,7 @@ def _download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> set[Loc
                 trees.add(Local(path, editable=bool(source.editable)))
             elif isinstance(source, PackageVcs):
                 raise _no_wheel(cell, package)
-            elif best_wheels([_file_name(_url(source, lock))], cell.axes):
+            elif best_wheels([pylock.file_name(_url(source, lock))], cell.axes):
                 _save(source, lock, folder, recipe, tools)
             elif host.foreign(cell.axes):
                 raise _no_wheel(cell, package)
@@ -84,15 +86,6 @@ def _download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> set[Loc
                     tools,
                 )
     return trees
-
-
-def _build_requirements(local: Local) -> tuple[str, ...]:
-    system = read_pyproject(local.path / "pyproject.toml").get("build-system", {})
-    requires = tuple(system.get("requires", ["setuptools"]))
-    # These backends ask for one more package only once an editable build has begun.
-    if local.editable and system.get("build-backend", "").startswith(("hatch", "pdm")):
-        return (*requires, "editables")
-    return requires
 
 
 def _selected(
@@ -125,10 +118,6 @@ def _url(file: _File, lock: Path) -> str:
     return file.url or (lock.parent / (file.path or "")).resolve().as_uri()
 
 
-def _file_name(url: str) -> str:
-    return Path(unquote(urlparse(url).path)).name
-
-
 def _build_wheel(package: Package, sdist: Path, folder: Path, recipe: Recipe, tools: Tools) -> None:
     python = interpreters.obtain(recipe.python, tools, recipe.interpreter).executable
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as out:
@@ -141,7 +130,7 @@ def _build_wheel(package: Package, sdist: Path, folder: Path, recipe: Recipe, to
 
 def _save(file: _File, lock: Path, folder: Path, recipe: Recipe, tools: Tools) -> Path:
     url, expected = _url(file, lock), file.hashes.get("sha256")
-    target = folder / _file_name(url)
+    target = folder / pylock.file_name(url)
     if target.exists() and sources.file_digest(target) == expected:
         return target
     tools.say(f"downloading {target.name}")

@@ -7,16 +7,20 @@ import email
 import json
 import os
 import re
-import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlparse
 
 from orchestrator import files
-from orchestrator.environments.builds.installer import build_arguments, build_variables
-from orchestrator.environments.spec import sources
-from orchestrator.environments.spec.recipe import Local, Recipe, locate, resolving_input
+from orchestrator.environments.spec import layout, sources
+from orchestrator.environments.spec.fingerprints import spec_of
+from orchestrator.environments.spec.recipe import Local, Recipe, locate
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
+from orchestrator.environments.spec.uv_settings import UvSettings
 from orchestrator.environments.uv import interpreters
+from orchestrator.environments.uv.installer import Installer, build_arguments, build_variables
+from orchestrator.environments.uv.outlines import Outlines
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.files import read_pyproject, read_text, read_toml
@@ -26,6 +30,8 @@ from orchestrator.matrix.project import FOLDER
 
 if TYPE_CHECKING:
     from packaging.pylock import Package, Pylock
+
+    from orchestrator.environments.builds.builder import Builder
 
 LOCKS = f"{FOLDER}/locks"
 _TOOL = "nox-orchestrator"
@@ -56,12 +62,8 @@ def lock_path(cell: Cell, root: Path) -> Path:
 
 def _declared_needs(local: Local) -> object:
     if local.path.suffix == ".whl":
-        try:
-            with zipfile.ZipFile(local.path) as wheel:
-                name = next(n for n in wheel.namelist() if n.endswith(".dist-info/METADATA"))
-                return email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist")
-        except (zipfile.BadZipFile, StopIteration):
-            raise CannotRun(f"{local.path} is not a whole wheel; build it again") from None
+        metadata = email.message_from_string(layout.metadata_of_wheel(local.path))
+        return metadata.get_all("Requires-Dist")
     if local.path.is_file():
         return sources.file_digest(local.path)
     project = read_pyproject(local.path / "pyproject.toml").get("project", {})
@@ -126,36 +128,74 @@ def locked(cell: Cell, recipe: Recipe, root: Path) -> Recipe:
     return recipe._replace(lock=lock_path(cell, root))
 
 
-def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bool = False) -> None:
-    """Pins that the file already has are kept where they still fit, unless `upgrade` is set."""
+@contextlib.contextmanager
+def scratch_builder(recipe: Recipe, tools: Tools) -> Iterator[tuple[Builder, Installer]]:
+    """Yield a builder for a command that has no cell's environment, and the empty one it uses."""
+    import tempfile
+
+    from orchestrator.environments.builds.builder import Builder
+    from orchestrator.environments.builds.wheels import Attempts
+
+    is_here = recipe.interpreter and locate(recipe.interpreter, tools.root)
+    python = interpreters.obtain(recipe.python, tools, recipe.interpreter if is_here else None)
+    uv = UvSettings.read(tools.root, {**os.environ, **recipe.build_env})
+    with tempfile.TemporaryDirectory(dir=files.state_folder(tools.root)) as scratch:
+        spec = spec_of(recipe._replace(lock=None), uv, Path(scratch))
+        installer = Installer(spec, Path(scratch), tools)
+        installer.create(python.executable)
+        yield Builder(installer, python.executable, Attempts(set(), {})), installer
+
+
+def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
+    """Resolve into `draft`, and return its document with each source tree's real path."""
     import tomlkit
 
     from orchestrator.environments.uv import toolkit
 
+    with scratch_builder(recipe, tools) as (builder, installer):
+        failures: dict[Path, CannotRun] = {}
+
+        def describe(local: Local, name: str) -> str | None:
+            try:
+                return builder.metadata(local, name)
+            except CannotRun as error:
+                failures[local.path] = error
+                return None
+
+        def resolve(held: Recipe) -> None:
+            listings, args, constraints = outlines.resolving_input(held)
+            # Only an interpreter can tell uv that the build is free-threaded.
+            args += [f"--python={installer.python}", *_target(cell), *build_arguments(recipe)]
+            args += [f"--upgrade-package={name}" for name in recipe.refresh]
+            command = ["pip", "compile", "-q", "--no-header", f"--output-file={draft}", *args]
+            env = build_variables(recipe, tools.root)
+            tools.uv([*command, *listings], f"lock {cell.id}", stdin=constraints, env=env)
+
+        outlines = Outlines(installer.folder / "outlines", recipe, tools.root, describe)
+        toolkit.holding(recipe, tools, resolve)
+    lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
+    for package in lock.get("packages", []):
+        if (path := local_path(package, draft)) and (local := outlines.trees.get(path)):
+            if local.path in failures and sources.dependency_files(local.path):
+                raise failures[local.path]
+            package["directory"]["path"] = files.relative(local.path, draft.parent)
+            package["directory"]["editable"] = local.editable
+    return lock
+
+
+def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bool = False) -> None:
+    """Write a cell's lock. Its earlier pins stay where they fit, unless `upgrade` is set."""
+    import tomlkit
+
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{_DRAFT}{os.urandom(4).hex()}.toml")
-    wanted = files.state_folder(tools.root) / f"{draft.stem}.in"
-    target = _target(cell, recipe, tools)
-
-    def resolve(held: Recipe) -> None:
-        args, constraints = resolving_input(held)
-        args += [*target, *build_arguments(recipe), *recipe.requirement_files]
-        args += [f"--upgrade-package={name}" for name in recipe.refresh]
-        command = ["pip", "compile", "-q", "--no-header", f"--output-file={draft}", str(wanted)]
-        env = build_variables(recipe, tools.root)
-        tools.uv([*command, *args], f"lock {cell.id}", stdin=constraints, env=env)
-
     try:
-        lines = [*recipe.specifiers, *(one.line() for one in recipe.local)]
-        wanted.write_text("\n".join(lines), encoding="utf-8")
         if path.exists() and not upgrade and not _is_damaged(path):
             draft.write_bytes(path.read_bytes())
-        toolkit.holding(recipe, tools, resolve)
-        lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
+        lock = _resolved(cell, recipe, draft, tools)
     finally:
         draft.unlink(missing_ok=True)
-        wanted.unlink(missing_ok=True)
-    under_test = {one.path for one in (*recipe.local, *recipe.local_in_files)}
+    under_test = {local.path for local in (*recipe.local, *recipe.local_in_files)}
     for index, package in reversed(list(enumerate(lock["packages"]))):
         if local_path(package, path) in under_test:
             del lock["packages"][index]
@@ -196,15 +236,16 @@ def _is_damaged(path: Path) -> bool:
         return True
 
 
-def _target(cell: Cell, recipe: Recipe, tools: Tools) -> list[str]:
-    # Only an interpreter can tell uv that the build is free-threaded.
-    is_here = recipe.interpreter and locate(recipe.interpreter, tools.root)
-    interpreter = interpreters.obtain(recipe.python, tools, recipe.interpreter if is_here else None)
-    args = ["--python", interpreter.executable, "--python-version", cell.python.number]
+def _target(cell: Cell) -> list[str]:
+    args = ["--python-version", cell.python.number]
     if "os" in cell.axes and "arch" in cell.axes:
         arch = cell.axes["arch"]
         return [*args, "--python-platform", _TRIPLES[cell.axes["os"]].format(arch)]
     return [*args, "--universal"]  # such a cell runs wherever it is started
+
+
+def file_name(url: str) -> str:
+    return Path(unquote(urlparse(url).path)).name
 
 
 def local_path(package: Table, lock: Path) -> Path | None:
@@ -216,8 +257,6 @@ def _as_requirement(package: Package, lock: Path) -> str:
     marker = f" ; {package.marker}" if package.marker else ""
     if package.directory:
         folder = Path(os.path.normpath(lock.parent / package.directory.path))
-        if package.directory.editable:
-            return f"-e {folder.as_uri()}{marker}"
         return f"{package.name} @ {folder.as_uri()}{marker}"
     version = f"=={package.version}" if package.version else ""
     hashes = [wheel.hashes.get("sha256") for wheel in package.wheels or ()]

@@ -28,6 +28,7 @@ class EnvironmentSpec(NamedTuple):
     uv: UvSettings  # with `build-env` among its variables
     build_settings: str  # these two are the parts that decide what a local package's wheel is
     build_tools: str
+    listings: frozenset[str]  # the names of the inputs that list a folder of wheels
 
     @property
     def is_offline(self) -> bool:
@@ -81,13 +82,14 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
         pyproject = read_pyproject(root / file)
         tables = [pyproject["dependency-groups"], pyproject.get("tool", {}).get("uv")]
         parts[f"the dependency group {name} of {file}"] = tables
-    for folder in filter(None, (*local_indexes(recipe, uv), recipe.wheel_folder)):
-        parts[f"the contents of {files.relative(folder, root)}"] = sources.listing_digest(folder)
+    listings = {
+        f"the contents of {files.relative(folder, root)}": sources.listing_digest(folder)
+        for folder in filter(None, (*local_indexes(recipe, uv), recipe.wheel_folder))
+    }
+    parts |= listings
     if recipe.lock:
         parts["the lock"] = sources.file_digest(recipe.lock)
     inputs = {name: sources.digest(value) for name, value in parts.items()}
     name = folder_name(recipe.python, inputs)
-    if not uv.isolates_builds:  # then a build uses this very environment's packages
-        settings["environment"] = name
     digests = sources.digest(settings), sources.digest(tools)
-    return EnvironmentSpec(recipe, inputs, environments / name, uv, *digests)
+    return EnvironmentSpec(recipe, inputs, environments / name, uv, *digests, frozenset(listings))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.spec.recipe import Local, normal_name
+from orchestrator.environments.spec.sources import digest
 from orchestrator.environments.spec.urls import path_of_url
+from orchestrator.errors import CannotRun
 
 MANIFEST = "orchestrator-environment.json"
 OWNER = "orchestrator-owner"  # written first: it marks the folder as ours, and names the project
@@ -59,6 +62,26 @@ def python_in(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
+def activated(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables as the environment's `activate` script would leave them."""
+    active = {name: value for name, value in environ.items() if name != "PYTHONHOME"}
+    active["PATH"] = os.pathsep.join([str(python_in(folder).parent), *os.get_exec_path(environ)])
+    active["VIRTUAL_ENV"] = str(folder)
+    return active
+
+
+def metadata_of_wheel(path: Path) -> str:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            names = (name for name in wheel.namelist() if name.count("/") == 1)
+            name = next(name for name in names if name.endswith(".dist-info/METADATA"))
+            return wheel.read(name).decode(errors="replace")
+    except (zipfile.BadZipFile, StopIteration):
+        raise CannotRun(f"{path} is not a whole wheel; build it again") from None
+
+
 def site_packages(folder: Path) -> list[Path]:
     pattern = "Lib/site-packages" if os.name == "nt" else "lib/python*/site-packages"
     return [site for site in folder.glob(pattern) if not site.parent.is_symlink()]
@@ -68,6 +91,12 @@ def info_folders(folder: Path) -> list[str]:
     """The name of each .dist-info folder, which holds a package's name and version."""
     entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
     return sorted(entry for entry in entries if entry.endswith(".dist-info"))
+
+
+def contents_digest(folder: Path) -> str:
+    """Return a digest that changes when a package or a module is added or removed."""
+    entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
+    return digest(sorted(set(entries) - {"__pycache__"}))
 
 
 def distributions(folder: Path) -> dict[str, Distribution]:

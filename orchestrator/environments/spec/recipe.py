@@ -17,7 +17,9 @@ from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.model import Cell, written_in
 
 # The worker leans on how these two behave inside, so their versions are bounded.
-IMPLIED = ("pytest>=8.4,<10", "pytest-run-parallel>=0.10,<0.11")
+RUN_PARALLEL_SERIES = "0.10"
+RUN_PARALLEL = f"pytest-run-parallel>={RUN_PARALLEL_SERIES},<0.11"
+IMPLIED = ("pytest>=8.4,<10", RUN_PARALLEL)
 _INDEX = re.compile(r"(?:-f|--find-links)[\s=]*(.+)|(?:-i|--(?:extra-)?index-url)[\s=]*(.+)")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
@@ -28,13 +30,6 @@ class Local(NamedTuple):
     path: Path
     extras: str = ""  # with its brackets
     editable: bool = False
-
-    def arguments(self) -> list[str]:
-        return [*(["--editable"] if self.editable else []), f"{self.path}{self.extras}"]
-
-    def line(self) -> str:
-        """As a line of a requirement file."""
-        return f"{'-e ' if self.editable else ''}{self.path.as_uri()}{self.extras}"
 
     @property
     def source(self) -> Local:
@@ -120,6 +115,10 @@ def normal_name(name: str) -> str:
     from packaging.utils import canonicalize_name  # slow to import, and a warm run needs none
 
     return canonicalize_name(name)
+
+
+def requirement_name(requirement: str) -> str:
+    return normal_name(re.split(r"[^\w.-]", requirement.strip())[0])
 
 
 def _is_among(name: str, known: Iterable[str]) -> bool:
@@ -208,13 +207,31 @@ def recipe_for(cell: Cell, root: Path) -> Recipe:
         indexes_in_files=tuple(_indexes_in(texts, root)),
         cuda_minor=cuda_minor,
         interpreter=install.interpreter,
-        build_env=install.build_env,
+        build_env=_build_env(cell),
         config_settings=install.config_settings,
-        build_ignore=install.build_ignore,
+        build_ignore=(*install.build_ignore, *_own_tests(cell, root)),
         resolution=install.resolution,
         prerelease=install.prerelease,
         refresh=install.refresh,
     )
+
+
+def _build_env(cell: Cell) -> Mapping[str, str]:
+    if all(group.sanitizer == "none" for group in cell.groups):
+        return cell.install.build_env
+    from orchestrator.machine.sanitizers import build_variables
+
+    return {**cell.install.build_env, **build_variables(cell, os.environ)}
+
+
+def _own_tests(cell: Cell, root: Path) -> Iterator[str]:
+    """Yield globs for the cell's test modules, where builds do not leave them out anyway."""
+    for entry in () if "--pyargs" in cell.pytest_args else cell.tests:
+        folder = entry.removeprefix("./").rstrip("/")
+        is_usual = folder.partition("/")[0] in ("test", "tests", "src", ".", "")
+        packages = (root / above / "__init__.py" for above in (Path(folder), *Path(folder).parents))
+        if not is_usual and (root / folder).is_dir() and not any(map(os.path.exists, packages)):
+            yield from (f"{folder}/{name}" for name in ("test_*.py", "*_test.py", "conftest.py"))
 
 
 def _indexes_in(texts: dict[str, str], root: Path) -> Iterator[str]:
@@ -238,13 +255,3 @@ def index_arguments(recipe: Recipe) -> list[str]:
     if recipe.wheel_folder:
         return ["--no-index", "--offline", "--find-links", recipe.wheel_folder.as_uri()]
     return [f"--{'index' if is_url(one) else 'find-links'}={one}" for one in recipe.indexes]
-
-
-def resolving_input(recipe: Recipe) -> tuple[list[str], str]:
-    """uv's arguments for resolving, and the constraints for its standard input."""
-    args = [f"--group={file}:{name}" for file, name in recipe.dependency_groups]
-    args += [f"--resolution={recipe.resolution}"] if recipe.resolution else []
-    args += [f"--prerelease={recipe.prerelease}"] if recipe.prerelease else []
-    # uv splits a constraint file's path at spaces, so these go by standard input.
-    args += ["--constraint", "-"] if recipe.constraints else []
-    return args, "\n".join(recipe.constraints)

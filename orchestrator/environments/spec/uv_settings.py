@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator.environments.spec.recipe import normal_name
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_pyproject, read_toml
@@ -36,7 +37,23 @@ def _settings_in(folder: Path) -> list[Table]:
     own = folder / "uv.toml"
     tables = [read_toml(own, str(own))] if own.is_file() else []
     tool = read_pyproject(folder / "pyproject.toml").get("tool", {})
-    return [*tables, tool["uv"]] if "uv" in tool else tables
+    tables += [tool["uv"]] if "uv" in tool else []
+    return [with_whole_paths(table, folder) for table in tables]
+
+
+def with_whole_paths(table: Table, folder: Path) -> Table:
+    """Return uv's settings with indexes and folders of wheels that hold from anywhere."""
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(whole, value))
+        if isinstance(value, dict):
+            return {key: whole(own) if key == "url" else own for key, own in value.items()}
+        is_path = isinstance(value, str) and not is_url(value)
+        return Path(os.path.normpath(folder / value)).as_uri() if is_path else value
+
+    keys = ("index", "index-url", "extra-index-url", "find-links")
+    return {key: whole(value) if key in keys else value for key, value in table.items()}
 
 
 def _project_tables(root: Path) -> list[Table]:
@@ -113,10 +130,30 @@ class UvSettings(NamedTuple):
             found += [path for path in paths if os.path.isdir(path)][:1]
         return found
 
+    def for_package(self, key: str, name: str) -> Any:
+        """Return one package's entry of a setting that is a table of packages."""
+        tables = (table for table in self._values(key) if isinstance(table, dict))
+        return next((t[own] for t in tables for own in t if normal_name(own) == name), None)
+
+    def extra_build_requirements(self, name: str) -> list[tuple[str, bool]]:
+        """Return a package's `extra-build-dependencies`, each with its `match-runtime`."""
+        return [
+            (entry, False)
+            if isinstance(entry, str)
+            else (entry["requirement"], entry.get("match-runtime", False))
+            for entry in self.for_package("extra-build-dependencies", name) or ()
+        ]
+
     @property
-    def isolates_builds(self) -> bool:
-        keys = ("no-build-isolation", "no-build-isolation-package")
-        return not (_is_on(self.environ.get("UV_NO_BUILD_ISOLATION")) or any(map(self.get, keys)))
+    def not_isolated(self) -> set[str]:
+        """The packages that are built in the cell's own environment. "*" stands for all."""
+        if _is_on(self.environ.get("UV_NO_BUILD_ISOLATION")) or self.get("no-build-isolation"):
+            return {"*"}
+        lists = self._values("no-build-isolation-package")
+        return {normal_name(name) for names in lists for name in names}
+
+    def isolates(self, name: str) -> bool:
+        return self.not_isolated.isdisjoint(("*", name))
 
     @property
     def is_offline(self) -> bool:

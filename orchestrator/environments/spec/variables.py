@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
 
 from orchestrator.environments.spec.sources import digest
 from orchestrator.matrix.model import Cell
@@ -16,33 +17,45 @@ _ONLY_FOR_BUILDS = (
 )
 _ALSO_FOR_TESTS = (
     r"CUDA_(HOME|PATH)|TORCH_CUDA_ARCH_LIST|CPATH|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH"
-    r"|PKG_CONFIG_PATH|INCLUDE|LIB|SDKROOT|RUSTUP_TOOLCHAIN"
+    r"|PKG_CONFIG_PATH|INCLUDE|LIB|SDKROOT|RUSTUP_TOOLCHAIN|(NIX|SPACK)_\w*FLAGS\w*"
 )
-_READ_BY_A_SCRIPT = (
-    r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)"""
-    r"""|["'](\w+)["'] in (?:os\.)?environ|ENV\{(\w+)"""
+_ONLY_FOR_SPEED = r"CMAKE_(BUILD_PARALLEL_LEVEL|VERBOSE_MAKEFILE)|SKBUILD_(BUILD|CMAKE)_VERBOSE"
+_SCRIPT = (
+    r".*\.(py|cmake|sh|mk)|(.*/)?(CMakeLists\.txt|meson\.build|Makefile|build\.rs|pyproject\.toml)"
 )
-# These differ from one start to the next, or change only how fast a build is.
-_PASSING = (
-    r"(PYTHON)?PATH|VIRTUAL_ENV|PWD|HOME|TE?MP(DIR)?|TERM|(ORCHESTRATOR|NOX|SLURM|GITHUB)_\w+"
-    r"|\w*(PARALLEL|JOBS|VERBOSE)\w*"
+_NAMED = (
+    r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)|["'](\w+)["'] in (?:os\.)?environ"""
+    r"""|(?:ENV\{|\$[{(]?|env\s*=\s*["'])([A-Za-z]\w+)|["']([A-Z][A-Z\d_]+)["']"""
 )
 
 
-def named_in(scripts: Iterable[str]) -> list[str]:
-    """The variables that build scripts ask for by name."""
-    found = (match for text in scripts for match in re.finditer(_READ_BY_A_SCRIPT, text))
+def named_in(tree: Path, names: Collection[str]) -> list[str]:
+    """Return each word of a tree's build scripts that may be the name of a variable.
+
+    `names` are the tree's files. A package's modules are scripts only if another script imports it.
+    """
+    packages = {name.rpartition("/")[0] for name in names if name.endswith("/__init__.py")}
+    by_package: dict[str, list[str]] = {}
+    for name in filter(re.compile(_SCRIPT).fullmatch, names):
+        folders = reversed(PurePosixPath(name).parents if name.endswith(".py") else ())
+        top = next((folder.name for folder in folders if str(folder) in packages), "")
+        by_package.setdefault(top, []).append(name)
+
+    def text_of(package: str) -> str:
+        paths = (tree / name for name in by_package.get(package, ()))
+        return "".join(path.read_text("utf-8", "replace") for path in paths if path.is_file())
+
+    scripts = text_of("")
+    imported = re.findall(r"""(?:from|import|build-backend\s*=)\s+["']?(\w+)""", scripts)
+    found = re.finditer(_NAMED, "".join([scripts, *map(text_of, set(imported))]))
     return sorted({match[match.lastindex or 0] for match in found})
 
 
-def of_a_build(environ: Mapping[str, str], named: Iterable[str]) -> dict[str, str]:
-    """A digest of each variable that is set and may change what a build makes."""
-    return {
-        name: digest(value)
-        for name, value in environ.items()
-        if (name in named or re.fullmatch(f"{_ONLY_FOR_BUILDS}|{_ALSO_FOR_TESTS}", name))
-        and not re.fullmatch(_PASSING, name)
-    }
+def of_a_build(environ: Mapping[str, str], named: Collection[str]) -> dict[str, str]:
+    """Return a digest of each variable that is set and may change what a build makes."""
+    known = f"(?!{_ONLY_FOR_SPEED})({_ONLY_FOR_BUILDS}|{_ALSO_FOR_TESTS})"
+    names = (name for name in environ if name in named or re.fullmatch(known, name))
+    return {name: digest(environ[name]) for name in names}
 
 
 def misplaced(cell: Cell) -> list[str]:

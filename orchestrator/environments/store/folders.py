@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.builds.attempts import Attempts
 from orchestrator.environments.spec import layout, sources
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec as EnvironmentSpec
 from orchestrator.environments.spec.fingerprints import folder_name, spec_of
@@ -39,10 +38,7 @@ class Environment(NamedTuple):
         return layout.python_in(self.folder)
 
     def activate(self, environ: Mapping[str, str]) -> dict[str, str]:
-        active = {name: value for name, value in environ.items() if name != "PYTHONHOME"}
-        active["PATH"] = os.pathsep.join([str(self.python.parent), *os.get_exec_path(environ)])
-        active["VIRTUAL_ENV"] = str(self.folder)
-        return active
+        return layout.activated(self.folder, environ)
 
 
 def original_of(folder: Path) -> Path:
@@ -105,7 +101,8 @@ class Store:
         self.folder = Path(shared).resolve() if shared else root / files.STATE_FOLDER / "envs"
         self._survey: Survey | None = None  # reads each tree once, however many cells install it
         self._uv_settings: dict[str, UvSettings] = {}
-        self._attempts = Attempts(set(), {})
+        self._made: set[Path] = set()  # the environments and wheels that this run has built
+        self._failed: dict[Path, CannotRun] = {}
 
     def spec(self, recipe: Recipe) -> EnvironmentSpec:
         if (key := repr(recipe.build_env)) not in self._uv_settings:
@@ -158,7 +155,7 @@ class Store:
             yield "the last build did not finish"
 
     def _why_refresh(self, spec: EnvironmentSpec, folder: Path) -> str | None:
-        if folder in self._attempts.made:
+        if folder in self._made:
             return None
         if spec.recipe.refresh_all:
             return "--refresh"
@@ -202,8 +199,9 @@ class Store:
         return names, self.folder / folder_name(spec.recipe.python, last)
 
     def _build(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
-        from orchestrator.environments.builds.installer import Installer
-        from orchestrator.environments.store.filling import Builder
+        from orchestrator.environments.builds.wheels import Attempts
+        from orchestrator.environments.store.filling import Filler
+        from orchestrator.environments.uv.installer import Installer
 
         copies = (Path(f"{spec.folder}{_COPY}{number}") for number in itertools.count(2))
         for folder in itertools.chain([spec.folder], copies):
@@ -211,20 +209,20 @@ class Store:
             if _claim(folder):
                 break
         tools.say(f"{cell_id}: building its environment: {reason}")
-        builder = Builder(Installer(spec, folder, tools), self._attempts)
+        filler = Filler(Installer(spec, folder, tools), Attempts(self._made, self._failed))
         try:
             if old and not old.damage(folder) and self._can_update(old, spec):
                 files.mark_in_use(folder)
-                builder.update(old, self._stale(old, spec))
+                filler.update(old, self._stale(old, spec))
             else:
-                builder.create()
+                filler.create()
         except BaseException:
             files.release(folder)
             raise
-        self._attempts.made.add(folder)
+        self._made.add(folder)
         names, last = self._changed_inputs(spec, cell_id)
         # Otherwise each new wheel in a folder of wheels would leave an environment behind.
-        if names and all(name.startswith("the contents of") for name in names):
+        if names and spec.listings.issuperset(names):
             remove(last)
         manifest = Manifest.read(folder)
         if environment := manifest and _use(folder, manifest, *_refresh_notices(spec)):

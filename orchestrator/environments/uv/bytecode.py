@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator import files
@@ -44,10 +44,10 @@ def compile_packages(folder: Path, interpreter: Interpreter, tools: Tools) -> No
                     tools.run(command, "compile bytecode", stdin="\n".join(left))
 
 
-def forget(installed: layout.Distribution, names: Iterable[str]) -> None:
-    """Python trusts bytecode whose source has the same size and second, as a quick edit's may."""
+def forget(installed: layout.Distribution) -> None:
+    """Delete a package's old bytecode, which Python trusts after an edit within the same second."""
     site = installed.info.parent
-    for name in names:
+    for name in installed.paths:
         if name.endswith(".py"):
             for old in (site / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
                 old.unlink()

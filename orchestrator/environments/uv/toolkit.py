@@ -13,7 +13,13 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from orchestrator import files
-from orchestrator.environments.spec.recipe import Recipe, index_arguments, normal_name
+from orchestrator.environments.spec.recipe import (
+    RUN_PARALLEL,
+    Recipe,
+    index_arguments,
+    normal_name,
+    requirement_name,
+)
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 
@@ -65,17 +71,27 @@ def library_ranges(recipe: Recipe, tools: Tools) -> dict[str, str]:
 
 
 def holding(recipe: Recipe, tools: Tools, resolve: Callable[[Recipe], object]) -> None:
-    """Call `resolve` with the libraries constrained, but for those that the packages rule out."""
+    """Call `resolve` with our own bounds, but for those that the cell's packages rule out.
+
+    They are on NVIDIA's libraries, and on pytest-run-parallel, which only copies depend on.
+    """
     ranges = {} if recipe.lock or recipe.exact else library_ranges(recipe, tools)
     while True:
         held = (name + allowed for name, allowed in ranges.items())
         try:
             resolve(recipe._replace(constraints=(*recipe.constraints, *held)))
         except CannotRun as error:
-            blamed = ranges.keys() & re.findall(r"nvidia(?:-\w+)+", str(error))
-            if not blamed or "No solution found" not in str(error):
+            named = set(re.findall(r"\w+(?:-\w+)+", str(error)))
+            plugin = requirement_name(RUN_PARALLEL)
+            if "No solution found" not in str(error):
                 raise
-            ranges = {name: allowed for name, allowed in ranges.items() if name not in blamed}
+            if ranges.keys() & named:
+                ranges = {name: allowed for name, allowed in ranges.items() if name not in named}
+            elif plugin in named and RUN_PARALLEL in recipe.specifiers:
+                others = (text for text in recipe.specifiers if text != RUN_PARALLEL)
+                recipe = recipe._replace(specifiers=(*others, plugin))
+            else:
+                raise
         else:
             return
 

@@ -20,7 +20,6 @@ _FLAT_LAYOUT = (
     '[tool.setuptools.packages.find] with include = ["your_package*"].'
 )
 
-
 _finding_uv = threading.Lock()  # before Python 3.12 two threads cannot start sysconfig at once
 
 
@@ -81,21 +80,24 @@ class Tools(NamedTuple):
         *,
         stdin: str = "",
         env: Mapping[str, str] | None = None,
+        merged: bool = False,
     ) -> str:
+        """Run a program and return its output, which with `merged` includes its errors."""
         try:
             done = subprocess.run(
                 command,
                 cwd=self.root,
                 env={**(self.environ or os.environ), **(env or {})},
                 input=stdin,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if merged else subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
             )
         except OSError as error:
             raise CannotRun(f"could not {purpose}: {command[0]}: {error.strerror}") from None
         if done.returncode:
-            output = without_credentials(done.stderr.strip() or done.stdout.strip())
+            output = without_credentials((done.stderr or "").strip() or done.stdout.strip())
             details = [output[-8000:]]
             if "top-level packages discovered" in output and "'matrices'" in output:
                 details.append(_FLAT_LAYOUT)

@@ -10,7 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.environments.spec.recipe import Recipe, normal_name, recipe_for
+from orchestrator.environments.spec.recipe import (
+    RUN_PARALLEL,
+    RUN_PARALLEL_SERIES,
+    Recipe,
+    normal_name,
+    recipe_for,
+)
 from orchestrator.environments.spec.variables import misplaced
 from orchestrator.environments.store.folders import Environment, EnvironmentSpec, Store
 from orchestrator.environments.uv.tools import Tools
@@ -97,6 +103,18 @@ def _sources_to_record(cell: Cell, environment: Environment) -> dict[str, str]:
         name: written.get(name) or masked(escaped(source), secrets)
         for name, source in environment.sources.items()
     }
+
+
+def _why_no_copies(cell: Cell, environment: Environment) -> CannotRun | None:
+    """Refuse copies on a version of pytest-run-parallel that the cell's packages chose."""
+    version = environment.packages.get("pytest-run-parallel", "")
+    has_copies = any(group.threads > 1 or group.iterations > 1 for group in cell.groups)
+    if not has_copies or not version or f"{version}.".startswith(f"{RUN_PARALLEL_SERIES}."):
+        return None
+    return CannotRun(
+        f"threads and iterations need {RUN_PARALLEL}, and the cell's packages ask for {version}; "
+        "lift that bound, or set threads = 1"
+    )
 
 
 def unmet_needs(job: Job, options: Options, gpus: Gpus) -> dict[str, str]:
@@ -190,7 +208,9 @@ class Provisioner:
             self._post(functools.partial(self._report, cell, outcome))
 
     def _report(self, cell: Cell, outcome: Environment | Exception) -> Event:
-        """On the supervisor's thread."""
+        """Record how a cell's environment turned out. This runs on the supervisor's thread."""
+        if isinstance(outcome, Environment):
+            outcome = _why_no_copies(cell, outcome) or outcome
         if isinstance(outcome, (CannotRun, UsageError)):
             message, details = outcome.messages[0], "\n".join(outcome.messages[1:])
             self._journal.add(

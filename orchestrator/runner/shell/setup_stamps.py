@@ -1,7 +1,7 @@
-"""Whether a `[[setup]]` command with `inputs` may be skipped.
+"""Decide whether a `[[setup]]` command with `inputs` may be skipped.
 
-It may if its inputs and the environment are as they were, and what it wrote then is untouched.
-The last catches a clean-up, and another cell's build of the same files.
+It may if its inputs, its variables and the environment are as they were from its start to its end,
+and what it wrote is untouched. That catches a clean-up, and another cell's build of those files.
 """
 
 from __future__ import annotations
@@ -14,91 +14,95 @@ from pathlib import Path
 from typing import TypedDict
 
 from orchestrator import files
-from orchestrator.environments.spec.sources import digest, file_digest
+from orchestrator.environments.spec import layout, sources, variables
 from orchestrator.environments.store.folders import Environment
 from orchestrator.matrix.model import Cell
 
-_NO_OUTPUTS = frozenset(
-    (".git", ".nox", ".tox", ".pytest_cache", "__pycache__", files.STATE_FOLDER)
-)
+_SKIPPED = frozenset((".git", ".nox", ".tox", ".pytest_cache", "__pycache__", files.STATE_FOLDER))
+_Status = list[int] | None
 
 
 class _Stamp(TypedDict):
-    inputs: dict[str, str]
-    outputs: dict[str, list[int] | None]
+    inputs: str
+    outputs: dict[str, _Status]
 
 
-def _status(path: Path) -> list[int] | None:
+def _status(path: str) -> _Status:
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return None
-    return [status.st_size, status.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_mode]
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
-    for below, folders, names in os.walk(folder):
-        is_environment = "pyvenv.cfg" in names
-        folders[:] = [] if is_environment else [one for one in folders if one not in _NO_OUTPUTS]
-        yield from (Path(below, name) for name in names)
+def _files_below(top: Path) -> Iterator[str]:
+    """Yield the files of a folder, those behind links too, but for other virtual environments."""
+    seen = set(map(str, top.resolve().parents))
+    for folder, folders, names in os.walk(top, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen or ("pyvenv.cfg" in names and folder != str(top)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(set(folders) - _SKIPPED)
+        yield from (os.path.join(folder, name) for name in names if not name.startswith(".in-use-"))
 
 
 class Stamps:
     """Reads and writes what is known of the last runs of one cell's commands."""
 
     def __init__(self, root: Path, cell: Cell, environment: Environment) -> None:
-        self._root = root
-        self._steps = cell.setup
+        self._root, self._steps, self._folder = root, cell.setup, environment.folder
         key = [str(environment.folder), cell.setup, cell.env]
-        self._path = files.state_folder(root, "setup") / f"{digest(key)}.json"
-        self._environment = digest([environment.packages, environment.builds])
+        self._path = files.state_folder(root, "setup") / f"{sources.digest(key)}.json"
+        created = sources.written_at(environment.folder / layout.OWNER)
+        self._environment = sources.digest([environment.packages, environment.builds, created])
         stored = files.read_json_table(self._path)
         is_current = stored.get("environment") == self._environment
         self._stamps: dict[str, _Stamp] = stored.get("steps", {}) if is_current else {}
 
-    def _inputs(self, index: int) -> dict[str, str] | None:
-        """None if a glob matches nothing: a misspelt one must not skip the command for good."""
-        found: dict[str, str] = {}
+    def _inputs(self, index: int) -> str | None:
+        """Return a digest of a command's inputs, or None if a glob matches nothing."""
+        found = {}
         for pattern in self._steps[index].inputs:
-            matches = [
-                self._root / one for one in glob.glob(pattern, root_dir=self._root, recursive=True)
-            ]
-            if not matches:
+            if not (matches := glob.glob(pattern, root_dir=self._root, recursive=True)):
                 return None
-            for match in matches:
-                for path in _files_below(match) if match.is_dir() else [match]:
-                    if _NO_OUTPUTS.isdisjoint(files.relative(path, self._root).split("/")):
-                        found[str(path)] = file_digest(path)
-        return found or None
+            for match in (self._root / name for name in matches):
+                for path in _files_below(match) if match.is_dir() else [str(match)]:
+                    name, status = files.relative(path, self._root), _status(path)
+                    if status and os.path.isfile(path) and _SKIPPED.isdisjoint(name.split("/")):
+                        found[name] = [sources.file_digest(Path(path)), status[-1]]
+        read = variables.of_a_build(os.environ, variables.named_in(self._root, found))
+        return sources.digest([found, read]) if found else None
+
+    def _everything(self) -> dict[str, _Status]:
+        folders = [self._root, self._folder]
+        return {path: _status(path) for folder in folders for path in _files_below(folder)}
 
     def is_fresh(self, index: int) -> bool:
-        stamp, inputs = self._stamps.get(str(index)), self._inputs(index)
-        if stamp is None or inputs is None:
+        stamp = self._stamps.get(str(index))
+        if stamp is None or stamp["inputs"] != self._inputs(index):
             return False
-        outputs = stamp["outputs"]
-        changed = {path for path, _ in inputs.items() ^ stamp["inputs"].items()}
-        is_untouched = all(_status(Path(path)) == was for path, was in outputs.items())
-        return is_untouched and changed <= outputs.keys()
+        return all(_status(path) == status for path, status in stamp["outputs"].items())
 
     @contextlib.contextmanager
     def running(self, index: int) -> Iterator[Callable[[], None]]:
-        """Around a command. Call what it yields once the command has passed."""
+        """Watch a command. Call what this yields once the command has passed."""
         earlier = self._stamps.pop(str(index), None)
         inputs = self._inputs(index)
-        before = {path: _status(path) for path in _files_below(self._root)} if inputs else {}
+        before = self._everything() if inputs else {}
         self.save()  # a run that is killed now must leave no stamp
 
         def passed() -> None:
-            if inputs:
-                written = [
-                    str(one) for one in _files_below(self._root) if _status(one) != before.get(one)
-                ]
-                # A tool such as make leaves alone what it wrote the last time.
-                kept = [
-                    one for one in (earlier["outputs"] if earlier else ()) if os.path.exists(one)
-                ]
-                outputs = {one: _status(Path(one)) for one in (*kept, *written)}
-                self._stamps[str(index)] = {"inputs": inputs, "outputs": outputs}
+            if not inputs:
+                return
+            after = self._everything()
+            written = [path for path in {*before, *after} if before.get(path) != after.get(path)]
+            # A tool such as make leaves alone what it wrote the last time.
+            written += earlier["outputs"] if earlier else ()
+            outputs = {path: after.get(path) for path in written}
+            is_proved = inputs == self._inputs(index)
+            self._stamps[str(index)] = {"inputs": inputs if is_proved else "", "outputs": outputs}
 
         yield passed
 

@@ -1,0 +1,201 @@
+"""Get a wheel of a source tree for a cell: one that is not stale, or else a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from filelock import FileLock
+
+from orchestrator import files
+from orchestrator.environments.builds import editable, snapshots, wheels
+from orchestrator.environments.builds.backend import Backend, compiler_cache
+from orchestrator.environments.builds.trees import Tree
+from orchestrator.environments.builds.wheels import Attempts, Build, Output, Survey
+from orchestrator.environments.spec import layout, sources, variables
+from orchestrator.environments.spec.recipe import Local, requirement_name
+from orchestrator.environments.uv.installer import Installer
+from orchestrator.errors import CannotRun
+
+_WHEELS_KEPT = 4  # for each build environment: enough to switch between branches
+_OUTSIDE = (
+    "The build ran in a copy of the files that count. If it needs one that is missing there, "
+    'name it with a `!`, as in build-ignore = ["!../include"].'
+)
+
+
+class Builder:
+    """Builds source trees for the environment of `installer`."""
+
+    def __init__(self, installer: Installer, interpreter: str, attempts: Attempts) -> None:
+        self._installer, self._interpreter, self._attempts = installer, interpreter, attempts
+        self._spec, self._root = installer.spec, installer.tools.root
+        program = os.path.realpath(interpreter)
+        self._interpreter_id = sources.digest([program, sources.written_at(program)])
+
+    def needs_the_cell(self, name: str) -> bool:
+        """Tell whether the package is built against the cell's own packages."""
+        extra = self._spec.uv.extra_build_requirements(name)
+        return not self._spec.uv.isolates(name) or any(matches for _, matches in extra)
+
+    def build(self, local: Local, name: str, cell: Mapping[str, str], anew: bool = False) -> Build:
+        """Return a build of the tree as it is now. With `anew`, only one of this run will do.
+
+        `cell` holds the versions of the packages that it may be built against.
+        """
+        with self._turn(local, name, cell) as (folder, backend):
+            survey, earlier = Survey(self._root), wheels.builds_in(folder)
+            usable = (old for old in earlier if not anew or old.folder in self._attempts.made)
+            fresh = (b for b in usable if not survey.why_stale(local.path, b.folder, self._spec))
+            if not (build := next(fresh, None)):
+                if failure := self._attempts.failed.get(folder):
+                    raise CannotRun(*failure.messages)
+                try:
+                    whole = any(old.whole for old in earlier[:1]) and not anew
+                    build = self._build(local, folder, backend, whole)
+                except CannotRun as error:
+                    self._attempts.failed[folder] = error
+                    raise
+                self._attempts.made.add(build.folder)
+                self._suggest_a_compiler_cache(build)
+            self._note_use(build, earlier)
+            return build
+
+    def metadata(self, local: Local, name: str) -> str:
+        """Ask the backend, in a copy, for the tree's METADATA."""
+        with (
+            self._in_a_copy(local._replace(editable=False), name) as (place, backend),
+            tempfile.TemporaryDirectory(prefix="orchestrator-") as output,
+        ):
+            return with_real_paths(backend.metadata(place, Path(output)), place, local.path)
+
+    def requirements(self, local: Local, name: str) -> list[str]:
+        """Return what an isolated build needs, with what its backend asks for as it runs."""
+        if not self._spec.uv.isolates(name):
+            return []
+        with self._in_a_copy(local, name) as (place, backend):
+            return backend.requirements(place)
+
+    @contextlib.contextmanager
+    def _in_a_copy(self, local: Local, name: str) -> Iterator[tuple[Path, Backend]]:
+        with self._turn(local, name, None) as (folder, backend):
+            tree = Tree(local.path, self._root, self._spec.recipe.build_ignore, whole=True)
+            yield snapshots.copy(tree, folder / "copy")[0], backend
+
+    @contextlib.contextmanager
+    def _turn(
+        self, local: Local, name: str, cell: Mapping[str, str] | None
+    ) -> Iterator[tuple[Path, Backend]]:
+        """Lock the tree. Yield the folder that all cells which build it alike share."""
+        spec, against = self._spec, self._against(name, cell)
+        alike = [local.editable, self._interpreter_id, spec.build_settings, spec.build_tools]
+        alike += [spec.recipe.build_ignore, against]
+        own = f"{sources.digest(str(local.path))}-{sources.digest(alike)}"
+        files.state_folder(self._root, "builds")
+        with FileLock(snapshots.file_about(local.path, self._root, "lock")):
+            folder = files.state_folder(self._root, "builds", own)
+            (folder / ".gitignore").touch()  # hatchling reads the nearest, and ours ignores all
+            (folder / "pyvenv.cfg").touch()  # keeps pytest and linters out of the copy
+            yield folder, Backend(local, name, folder, self._installer, self._interpreter, against)
+
+    def _against(self, name: str, cell: Mapping[str, str] | None) -> list[str]:
+        extra = self._spec.uv.extra_build_requirements(name)
+        if cell is None:
+            return [requirement for requirement, _ in extra]
+        if not self._spec.uv.isolates(name):
+            return [f"{other}=={cell[other]}" for other in sorted(cell) if other != name]
+        against = []
+        for requirement, matches_runtime in extra:
+            needed = requirement_name(requirement)
+            if matches_runtime and needed not in cell:
+                raise CannotRun(
+                    f"match-runtime: {name} is built against {needed}, which the cell does not "
+                    "install; add it to `deps`"
+                )
+            against.append(f"{needed}=={cell[needed]}" if matches_runtime else requirement)
+        return against
+
+    def _build(self, local: Local, folder: Path, backend: Backend, whole: bool) -> Build:
+        def listing() -> Tree:
+            return Tree(local.path, self._root, self._spec.recipe.build_ignore, whole)
+
+        tree = listing()
+        place, stamps = (
+            (local.path, {}) if local.editable else snapshots.copy(tree, folder / "copy")
+        )
+        named = variables.named_in(place, stamps or tree.files)
+        values = variables.of_a_build(self._spec.uv.environ, named)
+        build = Build(
+            folder=folder / f"wheel-{os.urandom(4).hex()}",
+            tree=str(local.path),
+            place=str(place),
+            whole=whole,
+            stamps=stamps,
+            history=sources.digest(tree.history()),
+            named_variables=named,
+            variables=values,
+            flags=sources.digest([self._spec.build_settings, backend.against, values]),
+        )
+
+        def call_backend() -> None:
+            if build.folder.exists():
+                files.remove_tree(build.folder)
+            backend.build(place, build.folder, build.flags)
+
+        if local.editable:
+            settings = self._spec.build_settings
+            mine = Output(0, str(build.folder), build.flags, settings, self._interpreter_id)
+            environment = self._installer.folder
+            build = editable.build_in_tree(
+                build, mine, environment, self._root, listing, call_backend
+            )
+        else:
+            try:
+                call_backend()
+            except CannotRun as error:
+                said = set(re.findall(r"[\w.-]+", str(error)))
+                missed = [name for name in tree.left_out if os.path.basename(name) in said]
+                if not missed:
+                    is_missing = re.search("No such file|not exist|not found", str(error))
+                    raise CannotRun(*error.messages, *[_OUTSIDE] * bool(is_missing)) from None
+                build = self._build(local, folder, backend, whole=True)
+                self._installer.tools.say(
+                    f"the build needs {min(missed)}, so all tests and documents now count for it; "
+                    "name the files that it needs with a `!` in `build-ignore` to build less often"
+                )
+        build.write()
+        return build
+
+    def _suggest_a_compiler_cache(self, build: Build) -> None:
+        is_compiled = not build.wheel.name.endswith("-any.whl")
+        mark = snapshots.builds_folder(self._root) / "suggested.ccache"
+        if is_compiled and not (mark.exists() or compiler_cache(self._spec.uv.environ)):
+            mark.touch()
+            self._installer.tools.say("with ccache on PATH, a build compiles only what changed")
+
+    def _note_use(self, build: Build, earlier: list[Build]) -> None:
+        """Record that this environment has the build, and drop the oldest that none has."""
+        mark = wheels.USER + self._installer.folder.name
+        for old in earlier:
+            (old.folder / mark).unlink(missing_ok=True)
+        (build.folder / mark).write_bytes(os.fsencode(self._installer.folder))
+        os.utime(build.folder / wheels.DESCRIPTION)
+        for old in [old for old in earlier if old.folder != build.folder][_WHEELS_KEPT - 1 :]:
+            if not any(old.folder.glob(f"{wheels.USER}*")):
+                files.remove_tree(old.folder)
+
+
+def metadata_of(build: Build) -> str:
+    text = layout.metadata_of_wheel(build.wheel)
+    return with_real_paths(text, Path(build.place), Path(build.tree))
+
+
+def with_real_paths(metadata: str, place: Path, tree: Path) -> str:
+    """Point a requirement on a folder, which a backend resolved in the copy, at the real one."""
+    while place.name == tree.name and place.parent.name == tree.parent.name != "":
+        place, tree = place.parent, tree.parent
+    return metadata.replace(place.parent.as_uri(), tree.parent.as_uri().removesuffix("/"))

@@ -1,0 +1,277 @@
+"""Write a recipe for uv's resolver, with an outline in place of each source tree.
+
+An outline is a folder whose pyproject.toml holds a tree's name, version, requirements and uv
+sources, and nothing to build. So uv never runs a backend in the user's tree. It installs each
+outline that is needed as an empty package, which the tree's wheel replaces later.
+"""
+
+from __future__ import annotations
+
+import email
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator import files
+from orchestrator.environments.spec import sources
+from orchestrator.environments.spec.recipe import (
+    Local,
+    Recipe,
+    as_local,
+    normal_name,
+    requirement_name,
+)
+from orchestrator.environments.spec.requirement_files import included_file, lines_of
+from orchestrator.environments.spec.urls import is_url, path_of_url
+from orchestrator.environments.spec.uv_settings import with_whole_paths
+from orchestrator.matrix.files import read_pyproject
+from orchestrator.matrix.kinds import Table
+
+_AT_PATH = re.compile(
+    r"(?P<editable>(?:-e|--editable)[\s=]+)?(?:(?P<name>[\w.-]+)\s*(?P<extras>\[.*?\])?\s*@\s*)?"
+    r"(?P<path>(?(name)(?:file:|\.|/|[A-Za-z]:[/\\])|file:)[^#\[]*)(?P<after>\[.*\])?(?:#egg=.*)?"
+)
+_RESOLVED = ("version", "dependencies", "optional-dependencies", "requires-python")
+_EMPTY_PACKAGE = {"module-name": [], "module-root": "", "namespace": True}
+
+
+def _uv_table(folder: Path) -> Table:
+    table = read_pyproject(folder / "pyproject.toml").get("tool", {}).get("uv", {})
+    return with_whole_paths(table, folder)
+
+
+def name_of(tree: Path) -> str:
+    """Return the package's name, or nothing where only its backend can tell."""
+    return normal_name(read_pyproject(tree / "pyproject.toml").get("project", {}).get("name", ""))
+
+
+def _workspace(tree: Path) -> list[Path]:
+    """Return the root of the tree's workspace, and then its members."""
+    for folder in (tree, *tree.parents):
+        if (workspace := _uv_table(folder).get("workspace")) is not None:
+            patterns = workspace.get("members", [])
+            matches = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder))
+            members = [folder, *(Path(os.path.normpath(folder / name)) for name in matches)]
+            return members if tree in members else [tree]
+    return [tree]
+
+
+def _sources_and_indexes(
+    tree: Path, requirements: Iterable[str], recipe: Recipe, locate: Callable[[Local, str], Path]
+) -> Table:
+    """Return the tree's `[tool.uv]` for these requirements. `locate` replaces each local path."""
+    workspace, wanted = _workspace(tree), set(map(requirement_name, requirements))
+    found: dict[str, list[Table]] = {}
+    for folder in (workspace[0], tree):
+        for name, written in _uv_table(folder).get("sources", {}).items():
+            if (name := normal_name(name)) not in wanted:
+                continue
+            found[name] = []
+            for source in written if isinstance(written, list) else [written]:
+                is_editable = source.get("editable", "workspace" in source)
+                paths = [folder / source["path"]] if "path" in source else []
+                if source.get("workspace"):
+                    paths = [member for member in workspace if name_of(member) == name]
+                if paths:
+                    local = Local(Path(os.path.normpath(paths[0])), editable=is_editable)
+                    limits = {
+                        key: source[key] for key in source.keys() & {"marker", "extra", "group"}
+                    }
+                    found[name].append({"path": str(locate(local, name)), **limits})
+                elif not recipe.wheel_folder:  # which stands for every index and URL
+                    found[name].append(source)
+    folders = () if recipe.wheel_folder else dict.fromkeys((tree, workspace[0]))
+    indexes = [index for folder in folders for index in _uv_table(folder).get("index", [])]
+    by_name = {
+        index.get("name", number): index for number, index in reversed([*enumerate(indexes)])
+    }
+    return {
+        "sources": {name: choices for name, choices in found.items() if choices},
+        "index": [*reversed(by_name.values())],
+        "workspace": {},
+    }
+
+
+def write_toml(path: Path, table: Table) -> Path:
+    import tomlkit
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(tomlkit.dumps(table), encoding="utf-8")
+    return path
+
+
+def of_requirements(requirements: Sequence[str], tree: Path, folder: Path, recipe: Recipe) -> Path:
+    """Write a pyproject.toml that asks for a tree's build requirements, from the tree's sources."""
+    uv = _sources_and_indexes(tree, requirements, recipe, lambda local, _: local.path)
+    for name, choices in list(uv["sources"].items()):
+        uv["sources"][name] = [s for s in choices if s.keys().isdisjoint(("extra", "group"))]
+    uv["sources"] = {name: choices for name, choices in uv["sources"].items() if choices}
+    project = {"name": "build-requirements", "version": "0", "dependencies": list(requirements)}
+    return write_toml(folder / "pyproject.toml", {"project": project, "tool": {"uv": uv}})
+
+
+def _is_static(pyproject: Table) -> bool:
+    project = pyproject.get("project", {})
+    is_poetrys = "poetry" in pyproject.get("tool", {}) and "dependencies" not in project
+    is_declared = "version" in project and set(project.get("dynamic", [])).isdisjoint(_RESOLVED)
+    return is_declared and not is_poetrys and "{root:" not in str(project)
+
+
+def _project_of(metadata: str) -> Table:
+    message = email.message_from_string(metadata)
+    return {
+        "name": message["Name"],
+        "version": message["Version"],
+        "requires-python": message.get("Requires-Python", ">=3"),
+        "dependencies": message.get_all("Requires-Dist", []),
+        "optional-dependencies": {extra: [] for extra in message.get_all("Provides-Extra", [])},
+    }
+
+
+class Outlines:
+    """The outlines of one resolution, in `folder`.
+
+    `describe` returns the METADATA of a tree that does not declare it all, or None if that cannot
+    be had yet. Such a tree is `guessed`: its outline has what pyproject.toml does declare.
+    """
+
+    def __init__(
+        self, folder: Path, recipe: Recipe, root: Path, describe: Callable[[Local, str], str | None]
+    ) -> None:
+        self.folder, self._recipe, self._root, self._describe = folder, recipe, root, describe
+        self.trees: dict[Path, Local] = {}  # by outline, each before those that it requires
+        self.names: dict[Path, str] = {}  # by tree
+        self.guessed: set[Path] = set()
+        self.required: list[str] = []  # by any outline
+        self._named = {local.path: local for local in reversed(recipe.local)}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _outline(self, local: Local, name: str = "", is_package: bool = True) -> Path:
+        if local.path in self.trees or not local.path.is_dir():
+            return local.path
+        outline = self.folder / sources.digest([str(local.path), is_package])
+        if outline in self.trees:
+            return outline
+        local = self.trees[outline] = self._named.get(local.path, local).source
+        pyproject = read_pyproject(local.path / "pyproject.toml")
+        declared, name = pyproject.get("project", {}), name_of(local.path) or normal_name(name)
+        project = {"name": name or f"unnamed-{outline.name}", "version": "9999"}
+        project |= {key: declared[key] for key in _RESOLVED if key in declared}
+        if is_package and not _is_static(pyproject):
+            if metadata := self._describe(local, name):
+                project = _project_of(metadata)
+            else:
+                self.guessed.add(local.path)
+        if is_package:
+            self.names[local.path] = normal_name(project["name"])
+        groups = {} if is_package else pyproject.get("dependency-groups", {})
+        project = project if is_package else {"name": "dependency-groups", "version": "0"}
+        write_toml(outline / "pyproject.toml", self._completed(local.path, project, groups))
+        return outline
+
+    def _completed(self, tree: Path, project: Table, groups: Table) -> Table:
+        seen: list[str] = []
+
+        def redirected(value: Any) -> Any:
+            if isinstance(value, dict) and "include-group" not in value:
+                return {key: redirected(own) for key, own in value.items()}
+            if isinstance(value, list):
+                seen.extend(entry for entry in value if isinstance(entry, str))
+                return [self.requirement(e) if isinstance(e, str) else e for e in value]
+            return value
+
+        table = redirected({"project": project, "dependency-groups": groups})
+        self.required += seen
+        uv = _sources_and_indexes(tree, seen, self._recipe, self._outline)
+        extras = project.get("optional-dependencies", {})
+        for name, choices in list(uv["sources"].items()):
+            # uv refuses a source for an extra or a group that the outline does not have.
+            choices[:] = [s for s in choices if "group" not in s or s["group"] in groups]
+            choices[:] = [s for s in choices if "extra" not in s or s["extra"] in extras]
+            if not choices:
+                del uv["sources"][name]
+        if groups and name_of(tree) in map(requirement_name, seen):  # a group needs the project
+            uv["sources"][name_of(tree)] = {"path": str(self._outline(Local(tree)))}
+        uv["build-backend"] = _EMPTY_PACKAGE
+        system = {"requires": ["uv_build"], "build-backend": "uv_build"}  # uv has it built in
+        return {**table, "build-system": system, "tool": {"uv": uv}}
+
+    def _line(self, local: Local, name: str = "") -> str:
+        outline = self._outline(local, name)
+        if outline not in self.trees:
+            return f"{outline.as_uri()}{local.extras}"
+        return f"{self.names.get(local.path) or name}{local.extras} @ {outline.as_uri()}"
+
+    def requirement(self, text: str) -> str:
+        """Return the requirement, with an outline in place of a folder that it names."""
+        written, _, marker = (part.strip() for part in text.partition(";"))
+        local, name = None, ""
+        if found := _AT_PATH.fullmatch(written):
+            path = found["path"].replace("${PROJECT_ROOT}", self._root.as_posix().lstrip("/"))
+            whole = os.path.normpath(path_of_url(path) if "file:" in path else self._root / path)
+            extras, name = found["extras"] or found["after"] or "", found["name"] or ""
+            local = Local(Path(whole), extras, bool(found["editable"]))
+        local = local or as_local(written, self._root)
+        if not (local and os.path.isdir(local.path)):
+            return text
+        return self._line(local, name) + (f" ; {marker}" if marker else "")
+
+    def _requirement_file(self, name: str) -> Path:
+        """Return a requirement file, or a copy with outlines if it or another names a folder."""
+        recipe = self._recipe
+        if all(self.requirement(line) == line for line in recipe.lines_in_files):
+            return Path(name)
+        for file, text in recipe.file_texts:
+            lines, folder = [], (self._root / file).parent
+            for line in lines_of(text):
+                links = re.fullmatch(r"(?:-f|--find-links)[\s=]*(.+)", line)
+                if include := included_file(line):
+                    other = files.relative(folder / include[1], self._root)
+                    line = f"-{include[0]} {sources.digest(other)}.txt"
+                elif links and not is_url(links[1]) and (folder / links[1]).is_dir():
+                    line = f"-f {(folder / links[1]).as_uri()}"
+                lines.append(self.requirement(line))
+            copy = self.folder / f"{sources.digest(file)}.txt"
+            copy.write_text("\n".join(lines), encoding="utf-8")
+        return self.folder / f"{sources.digest(files.relative(self._root / name, self._root))}.txt"
+
+    def resolving_input(self, recipe: Recipe) -> tuple[list[Path], list[str], str]:
+        """Return uv's requirement files, its other arguments, and constraints for its input."""
+        lines = [*map(self._line, recipe.local), *map(self.requirement, recipe.specifiers)]
+        listing = self.folder / "requirements.in"
+        listing.write_text("\n".join(lines), encoding="utf-8")
+        args = [f"--resolution={recipe.resolution}"] if recipe.resolution else []
+        args += [f"--prerelease={recipe.prerelease}"] if recipe.prerelease else []
+        for file, group in recipe.dependency_groups:
+            outline = self._outline(Local((self._root / file).parent), is_package=False)
+            args.append(f"--group={outline / 'pyproject.toml'}:{group}")
+        # uv splits a constraint file's path at spaces, so these go by standard input.
+        args += ["--constraint", "-"] if recipe.constraints else []
+        constraints = "\n".join(map(self.requirement, recipe.constraints))
+        return [listing, *map(self._requirement_file, recipe.requirement_files)], args, constraints
+
+    def lock(self, lock: Table, beside: Path) -> Table:
+        """Return a pylock.toml that holds from anywhere, with outlines for its folders."""
+        packages = lock.get("packages", [])
+        for package in packages:
+            parts = (package.get(key) for key in ("sdist", "archive", "directory", "vcs"))
+            for part in filter(None, (*package.get("wheels", []), *parts)):
+                if "path" in part:
+                    part["path"] = os.path.normpath(beside / part["path"])
+            if tree := package.get("directory"):
+                local = Local(Path(tree["path"]), editable=tree.get("editable", False))
+                package["directory"] = {"path": str(self._outline(local, package["name"]))}
+        return lock
+
+    def under_test(self) -> list[str]:
+        """Return a requirement for each local package that a lock leaves out."""
+        return [*map(self._line, (*self._recipe.local, *self._recipe.local_in_files))]
+
+    def in_real_terms(self, text: str) -> str:
+        """Return a message of uv's with each tree in place of its outline."""
+        for outline, local in self.trees.items():
+            text = text.replace(outline.as_uri(), local.path.as_uri())
+        return text
