@@ -1,6 +1,6 @@
 """Write a first matrix and noxfile for the project in this folder.
 
-It reads the project's files, runs none of its code and overwrites nothing.
+It overwrites nothing. Without --from it only reads the project's files, and runs none of its code.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from orchestrator.cli import shared
 from orchestrator.errors import UsageError
 from orchestrator.init import noxfile
 from orchestrator.init.proposal import propose
+from orchestrator.init.tox_matrix import propose_from_tox
 from orchestrator.matrix.project import FOLDER, find_root, load_project
 
 EXAMPLE = "orchestrator init && nox -s tests"
@@ -21,7 +22,9 @@ _SECOND_NAMES = {"tests": "matrix", "checks": "tasks"}  # where a session has th
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no argument."""
+    parser.add_argument(
+        "--from", dest="source", choices=["tox"], help="convert what `tox config` resolves"
+    )
 
 
 def _refuse_to_overwrite(root: Path) -> None:
@@ -54,13 +57,15 @@ def _connect(root: Path, found: noxfile.Noxfile) -> None:
 def execute(args: argparse.Namespace) -> int:
     root = Path.cwd().resolve()
     _refuse_to_overwrite(root)
-    proposal, found = propose(root), noxfile.read_noxfile(root)
+    found = noxfile.read_noxfile(root)
+    proposal = propose_from_tox(root, shared.say) if args.source else propose(root)
     names = [found.free_name(kind, _SECOND_NAMES[kind]) for kind in proposal.matrices]
     for name, text in zip(names, proposal.matrices.values(), strict=True):
         _create(root / FOLDER / f"{name}.toml", text)
     for matrix in load_project(root).matrices:
         summary = ", ".join(cell.id for cell in matrix.cells)
-        summary += f"; groups {', '.join(matrix.cells[0].group_names)}"
+        groups = dict.fromkeys(name for cell in matrix.cells for name in cell.group_names)
+        summary += f"; groups {', '.join(groups)}"
         shared.say(f"wrote {FOLDER}/{matrix.name}.toml:")
         shared.say(textwrap.indent(textwrap.fill(summary, 96, break_on_hyphens=False), "  "))
     _connect(root, found)

@@ -57,11 +57,12 @@ def read_layout(metadata: Metadata) -> Layout:
     switches = (tool.at("uv").values.get("package"), tool.at("poetry").values.get("package-mode"))
     if False in switches or not (is_declared or (metadata.root / "setup.py").is_file()):
         return Layout("none", "The project is not a package, so it is imported from its folder.")
-    if _relies_on_flat_discovery(metadata):
-        reason = 'setuptools takes matrices/ for a package. List yours, then use "editable".'
-        return Layout("none", reason, _discovery_warning(metadata))
+    warning = _discovery_warning(metadata) if _relies_on_flat_discovery(metadata) else ""
     if _is_compiled(metadata):
-        return Layout("wheel", "The project has compiled code, so it is built outside the tree.")
+        return Layout("wheel", "Compiled code is built outside the tree, for each Python.", warning)
+    if warning:
+        reason = 'setuptools takes matrices/ for a package. List yours, then use "editable".'
+        return Layout("none", reason, warning)
     return Layout("editable")
 
 
@@ -151,7 +152,7 @@ def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
     if others := [origin for origin in for_some if origin not in taken]:
         notes.append(f"some tests may also need {', '.join(others)}")
     if layout.package == "none":
-        chosen[:0] = [found for found in _run_time_sources(known, metadata) if found not in chosen]
+        chosen[:0] = [found for found in run_time_sources(known, metadata) if found not in chosen]
     requirements = [text for source in chosen for text in source.requirements]
     requirements += metadata.dependencies
     names = names_of(requirements)
@@ -165,7 +166,7 @@ def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
     return Installs(layout, chosen, cuda, names | names_of(plugins))
 
 
-def _run_time_sources(known: list[Source], metadata: Metadata) -> list[Source]:
+def run_time_sources(known: list[Source], metadata: Metadata) -> list[Source]:
     if metadata.dependencies:
         return [Source("", "the project's dependencies", metadata.dependencies)]
     files = (source for source in known if source.value == "requirements.txt")
@@ -178,7 +179,7 @@ def usable(source: Source, metadata: Metadata, package: str) -> Source:
     requirements = source.requirements
     if package == "none":
         requirements = _without_itself(requirements, metadata)
-    pins = [text for text in requirements if _shuts_out_the_worker(text)]
+    pins = [text for text in requirements if shuts_out_the_worker(text)]
     needs_package = source.key == "extras" or requirements != source.requirements
     if source.key != "deps" and not pins and not (needs_package and package == "none"):
         return source
@@ -191,7 +192,7 @@ def usable(source: Source, metadata: Metadata, package: str) -> Source:
             notes.append(f"{left_out}: not a plain requirement or path")
         elif places.get(name) == "":  # by its name alone it could be a stranger's package
             notes.append(f"{left_out}: `deps` cannot hold its entry of [tool.uv.sources]")
-        elif name in places and (metadata.root / places[name]) != metadata.root:
+        elif name in places and not (places[name] == "./." and package in ("wheel", "editable")):
             kept.append(_from_place(Requirement(text), places[name]))
         elif text not in _NEEDED and not (pins and name in _PINNED_WITH_PYTEST):
             kept.append(text)
@@ -225,7 +226,7 @@ def _without_itself(requirements: list[str], metadata: Metadata) -> list[str]:
     return kept
 
 
-def _shuts_out_the_worker(text: str) -> bool:
+def shuts_out_the_worker(text: str) -> bool:
     requirement = parsed(text)
     # With a marker it is most often a pin for an old Python, which no cell has.
     if not requirement or requirement.marker or name_of(text) not in _NEEDED:

@@ -82,7 +82,7 @@ def propose(root: Path) -> Proposal:
     return Proposal({"tests": text}, [*reader.notes, *_suite_notes(suite)], installs.layout.warning)
 
 
-def _first(names: list[str], count: int) -> str:
+def first_few(names: list[str], count: int) -> str:
     return ", ".join([*names[:count], "..."] if len(names) > count else names)
 
 
@@ -90,8 +90,8 @@ def _package_notes(root: Path) -> list[str]:
     if not (folders := packages_below(root)):
         return []
     return [
-        f"this repository holds more packages: {_first(folders, 8)}. To install one from here, add "
-        f'deps = ["./{folders[0]}"]; to test it on its own, run init in its folder'
+        f"this repository holds more packages: {first_few(folders, 8)}. To install one from here, "
+        f'add deps = ["./{folders[0]}"]; to test it on its own, run init in its folder'
     ]
 
 
@@ -99,7 +99,7 @@ def _suite_notes(suite: Suite) -> list[str]:
     if not suite.modules:
         return ["found no test module; if pytest needs paths to find yours, set `tests`"]
     if suite.unparsed:
-        names = _first(suite.unparsed, 3)
+        names = first_few(suite.unparsed, 3)
         return [f"this Python cannot parse {names}; any that start processes belong in `ipc`"]
     return []
 
@@ -119,10 +119,15 @@ def toml(value: object) -> str:
 
 
 def setting(key: str, value: object) -> list[str]:
-    """Write the lines of `key = value`. A long list gets a line for each item."""
+    """Write the lines of `key = value`. A long list is wrapped, or gets a line for each item."""
     if len(line := f"{key} = {toml(value)}") <= _WIDTH or not isinstance(value, list | tuple):
         return [line]
-    return [f"{key} = [", *(f"  {toml(item)}," for item in value), "]"]
+    is_command = any(str(item).startswith("-") for item in value)
+    lines: list[str] = []
+    for item in map(toml, value):
+        fits = is_command and lines and len(lines[-1]) + len(item) + 2 <= _WIDTH
+        lines.append(f"{lines.pop() if fits else ' '} {item},")
+    return [f"{key} = [", *lines, "]"]
 
 
 def _list(key: str, texts: list[str]) -> list[str]:
@@ -163,7 +168,7 @@ def _test_paths(root: Path, package: str, settings: PytestSettings, suite: Suite
         arguments = ["--pyargs", "--import-mode=append"]
         yield from comment("The tree has no compiled modules, so the wheel's own tests are run.")
         if outside := [str(path) for path in paths if path not in inside]:
-            yield from comment(f"That leaves out {_first(outside, 3)}.")
+            yield from comment(f"That leaves out {first_few(outside, 3)}.")
         if any((root / name / "conftest.py").exists() for name in names):
             yield from comment("--confcutdir keeps pytest from loading the tree's conftest.py too.")
             arguments.append(f"--confcutdir={max(inside, key=lambda path: len(path.parts)).parent}")
