@@ -20,7 +20,7 @@ from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import sanitizers
 from orchestrator.matrix.model import Group, bind
-from orchestrator.matrix.project import load_project
+from orchestrator.matrix.project import project_or_current
 from orchestrator.matrix.selection import select_one
 from orchestrator.runner.job import Job
 from orchestrator.runner.shell.provisioning import environment_specs
@@ -49,7 +49,7 @@ def _give_pytest_copies(group: Group, env: dict[str, str]) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    project = load_project(Path.cwd())
+    project = project_or_current(Path.cwd())
     root, selected = project.root, select_one(project, args.cell)
     cell, options, store = bind(selected.cell, root, os.environ), install_options(args), Store(root)
     [spec] = environment_specs([Job(cell, selected.groups)], options, store)

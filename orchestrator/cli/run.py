@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 from pathlib import Path
+from typing import get_args
 
 from orchestrator import files
 from orchestrator.cli import shared
@@ -13,8 +14,9 @@ from orchestrator.cli.finish import install_options, publish, run_with_progress
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.model import bind
-from orchestrator.matrix.project import load_project
+from orchestrator.matrix.project import find_root, project_or_current
 from orchestrator.matrix.selection import Selected, select
+from orchestrator.protocol.choices import Fixtures
 from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import FAILING
 from orchestrator.record.verdicts import exit_code
@@ -56,6 +58,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--shard", type=_shard, metavar="I/N", help="run one part of N, from 1")
     add("--timings", type=Path, metavar="FILE", help="a report.json to balance the shards by")
     add("--threads", type=shared.positive, metavar="N", help="copies, whatever the matrix says")
+    add("--iterations", type=shared.positive, metavar="N", help="runs of each copy, likewise")
+    add("--fixtures", choices=get_args(Fixtures), help="whether copies share them, likewise")
     add("--refresh", action="store_true", help="resolve and build anew")
     add("--no-build", action="store_true", help="use the last build though it is stale")
     add("--install-only", action="store_true", help="build the environments and stop")
@@ -63,7 +67,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    project = load_project(Path.cwd())
+    project = project_or_current(Path.cwd())
+    if not find_root(project.root):
+        for name in args.selection:
+            if not name.startswith(("current", "*")):
+                raise UsageError(
+                    f"{name}: no matrices/NAME.toml in {project.root} or above it; "
+                    "pytest's arguments go after --, and `orchestrator init` writes a first matrix"
+                )
     if not args.selection and not args.where and len(project.matrices) > 1:
         names = ", ".join(matrix.name for matrix in project.matrices)
         raise UsageError(f"name what to run: {names}, or '*' for all")
@@ -76,6 +87,7 @@ def run_selection(
     root: Path, selection: list[Selected], args: argparse.Namespace, under_nox: bool = False
 ) -> tuple[int, str]:
     """Run the selection, write its reports, and return the exit code and the verdict."""
+    _take_xdists_workers(args)
     jobs = _jobs(root, _for_this_machine(selection), args)
     options = _options(args)
     finished = run_with_progress(root, jobs, options, args.out)
@@ -153,17 +165,31 @@ def _jobs(root: Path, selection: list[Selected], args: argparse.Namespace) -> li
         Job(bind(cell, root, os.environ), groups, pytest_args, only, tuple(args.test))
         for cell, groups, _ in selection
     ]
-    if args.threads:
-        jobs = [_with_threads(job, args.threads) for job in jobs]
+    given = {name: vars(args)[name] for name in ("threads", "iterations", "fixtures")}
+    if changes := {name: value for name, value in given.items() if value}:
+        jobs = [_with_changes(job, changes) for job in jobs]
     return _only_failed(root, jobs) if args.failed else jobs
 
 
-def _with_threads(job: Job, threads: int) -> Job:
+def _with_changes(job: Job, changes: dict[str, object]) -> Job:
     from orchestrator.runner.replay import with_group
 
     for name in job.groups:
-        job = with_group(job, name, threads=threads)
-    return job
+        job = with_group(job, name, **changes)
+    return job._replace(run_options=tuple(f"--{name}={value}" for name, value in changes.items()))
+
+
+def _take_xdists_workers(args: argparse.Namespace) -> None:
+    """Read pytest's `-n 8` as `-j 8`. It goes no further, since xdist may not be installed."""
+    words, args.rest = iter(args.rest), []
+    for word in words:
+        if found := re.fullmatch(r"(?:-n|--numprocesses)(?:=?([0-9]{1,6}|auto|logical))?", word):
+            count = found[1] or next(words, "")
+            if not re.fullmatch("[0-9]{1,6}|auto|logical", count):
+                raise UsageError(f"{word} takes a number of workers, or auto; got {count!r}")
+            args.jobs = args.jobs or (max(1, int(count)) if count.isdigit() else None)
+        else:
+            args.rest.append(word)
 
 
 def _only_failed(root: Path, jobs: list[Job]) -> list[Job]:

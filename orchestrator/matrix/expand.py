@@ -25,6 +25,7 @@ class Row(NamedTuple):
     named: NamedRow | None = None
     layer: Layer | None = None  # the entry's own `vars` and `env`
     is_multiplied: bool = False
+    place: Place | None = None  # of its entry
 
 
 class _Stack(NamedTuple):
@@ -44,9 +45,6 @@ def expand(name: str, files: list[Layer]) -> Matrix:
     multiplied, included = list(_entries(files, "rows")), list(_entries(files, "include"))
     if (size := _count_rows(product, multiplied) + len(included)) > MAX_CELLS:
         place.at("axes").complain(f"{size:,} cells is past the limit of {MAX_CELLS:,}; drop values")
-        return Matrix(name, description, ())
-    if "python" not in product and not multiplied and (product or not included):
-        place.at("axes").complain('add the python axis: [axes] with python = ["3.14t"]')
         return Matrix(name, description, ())
 
     known = _axis_names(product, multiplied, included)
@@ -70,6 +68,8 @@ def expand(name: str, files: list[Layer]) -> Matrix:
         if not dropping:
             kept.append(row)
     kept += [_row_of(entry, known) for entry in included]
+    if not (product or multiplied or included):
+        kept.append(Row({}))
     if not kept and not place.problems:
         place.at("exclude").complain("drops every cell; loosen it")
 
@@ -81,9 +81,19 @@ def expand(name: str, files: list[Layer]) -> Matrix:
         identity = tuple(map(id, layers))
         if identity not in stacks:
             stacks[identity] = _stack(layers)
-        if "python" in row.axes and (cell := _cell(name, row, layers, stacks[identity], place)):
+        if "python" not in row.axes and "environment" not in stacks[identity].settings:
+            if not any(str(row.place or place.at("axes")) in said for said in place.problems):
+                _ask_for_python(row, place)
+        elif cell := _cell(name, row, layers, stacks[identity], place):
             cells.append(cell)
     return Matrix(name, description, tuple(cells), drops_a_cell, tuple(doubts))
+
+
+def _ask_for_python(row: Row, file: Place) -> None:
+    if row.place:
+        row.place.complain("add the key 'python'" + ", here or under [axes]" * row.is_multiplied)
+    else:
+        file.at("axes").complain('add the python axis: [axes] with python = ["3.14t"]')
 
 
 def _entries(files: list[Layer], key: str) -> Iterator[Layer]:
@@ -151,6 +161,8 @@ def _cell(
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))
         except Invalid:
             _blame_placeholders(key, layers, values)
+    if {"environment", "interpreter"} <= settings.keys():
+        place.at("interpreter").complain("`environment` has its own Python; remove one of the keys")
     if len(place.problems) > problems_before:
         return None
     if "xfail" in settings:
@@ -206,8 +218,6 @@ def _multiplied_rows(product: Table, entries: list[Layer], names: list[str]) -> 
     if product and not entries:
         yield from map(Row, _combinations(product, {}, names))
     for entry in entries:
-        if "python" not in entry.table and "python" not in product:
-            entry.place.complain("add the key 'python', here or under [axes]")
         row = _row_of(entry, names)._replace(is_multiplied=True)
         yield from (row._replace(axes=axes) for axes in _combinations(product, row.axes, names))
 
@@ -216,7 +226,7 @@ def name_of(matrix: str, axes: Mapping[str, str], named: NamedRow | None) -> str
     parts = [matrix, named.id] if named else [matrix]
     left_out = named.axes if named else ()
     parts += [axis.id_part(name, value) for name, value in axes.items() if name not in left_out]
-    return "-".join(parts)
+    return "-".join(parts if len(parts) > 1 else [matrix, "env"])  # the matrix has the bare name
 
 
 def _combinations(product: Table, fixed: Table, names: list[str]) -> Iterator[dict[str, str]]:
@@ -231,4 +241,4 @@ def _row_of(entry: Layer, names: list[str]) -> Row:
     own: Table = {key: table[key] for key in ("vars", "env") if key in table}
     axes = {name: table[name] for name in names if name in table}
     named = NamedRow(table["id"], tuple(axes)) if "id" in table else None
-    return Row(axes, named, Layer(place, own) if own else None)
+    return Row(axes, named, Layer(place, own) if own else None, place=place)

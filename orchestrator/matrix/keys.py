@@ -11,6 +11,7 @@ from orchestrator.matrix.kinds import (
     FLAG,
     PATH,
     SECONDS,
+    SHARE,
     SIZE,
     TEXT,
     Invalid,
@@ -31,7 +32,9 @@ from orchestrator.matrix.values import (
     COMMAND,
     DEPENDENCIES,
     ENV,
+    ENVIRONMENT,
     ERROR_PATTERN,
+    LOCK,
     MARKERS,
     PASSED_THROUGH,
     PATHS,
@@ -89,6 +92,7 @@ GROUP_DEFAULTS = {
     "env": ENV.described("Environment variables for the workers."),
     "wrapper": TEXTS.described("A command prefix, such as compute-sanitizer."),
     "fixtures": _one_of(choices.Fixtures).described("Whether copies of a test share its fixtures."),
+    "min-threaded": SHARE.described("The least share of the tests that must have copies."),
     "after-failure": _one_of(choices.AfterFailure).described("Whether the rest get a new worker."),
     "sanitizer": _one_of(choices.Sanitizer).described("Its reports fail the tests behind them."),
 }
@@ -139,12 +143,16 @@ _CELL_KEYS = {
     "prerelease": _one_of(choices.Prerelease).described("As uv's --prerelease."),
     "refresh": TEXTS.described("Packages to resolve and fetch anew on each run."),
     "interpreter": PATH.described("A path or command. It must be what `python` says."),
+    "environment": ENVIRONMENT.described(
+        'One that exists: "current", a prefix, a Python, or the words that run a command in it.'
+    ),
+    "lock": LOCK.described("The project's uv.lock or pylock.toml, or false if that is not wanted."),
 }
 # Matrices may have axes with these names, since they were free in the first release of format 1.
 ALSO_AXIS_NAMES = {
     *("fixtures", "after-failure", "sanitizer", "uses", "command", "setup", "build-env"),
     *("config-settings", "build-ignore", "resolution", "prerelease", "refresh", "interpreter"),
-    *("rows", "session-hooks"),
+    *("rows", "session-hooks", "environment", "lock", "min-threaded"),
 }
 _RESERVED = {
     *(_CELL_KEYS.keys() - ALSO_AXIS_NAMES),
@@ -269,13 +277,6 @@ def _read_row(value: Any, place: Place) -> Table:
     return row
 
 
-def _read_whole_row(value: Any, place: Place) -> Table:
-    row = _read_row(value, place)
-    if "python" not in value:
-        place.complain("add the key 'python'")
-    return row
-
-
 _AXES = Kind(
     _read_axes,
     {
@@ -296,7 +297,6 @@ _ROW = Kind(
         "additionalProperties": WORD.schema,
     },
 )
-_WHOLE_ROW = Kind(_read_whole_row, {**_ROW.schema, "required": ["python"]})
 _OVERRIDE = table_of(
     {"when": _CONDITION.described("Axis values that the cell must have."), **SETTINGS},
     required=("when",),
@@ -313,7 +313,7 @@ MATRIX_FILE = table_of(
         "rows": not_empty(list_of(_ROW), "; list a row or remove the key").described(
             "Rows that are each multiplied with the axes."
         ),
-        "include": list_of(_WHOLE_ROW).described("Rows to add as written."),
+        "include": list_of(_ROW).described("Rows to add as written."),
         "overrides": list_of(_OVERRIDE).described("Settings for the cells that match."),
         **SETTINGS,
     },

@@ -150,6 +150,17 @@ def _read_size(value: Any) -> int:
 SIZE = _templated(_read_size, {"type": ["string", "integer"], "pattern": _SIZE, "minimum": 1 << 20})
 
 
+def _read_share(value: Any) -> str:
+    found = isinstance(value, str) and re.fullmatch(_SHARE, value.replace(" ", ""))
+    if not found or float(found[1]) > 100:
+        raise expected('a share of at most 100 with its sign, such as "80%"', value)
+    return str(found[0])
+
+
+_SHARE = r"([0-9]+(?:\.[0-9]+)?)%"
+SHARE = _templated(_read_share, {"type": "string", "pattern": _SHARE})
+
+
 def choice(*words: str) -> Kind:
     def read(value: Any) -> str:
         if not isinstance(value, str):

@@ -4,18 +4,21 @@ These are named tuples because importing dataclasses would slow every start.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix import placeholders
 from orchestrator.matrix.axes import Condition
 from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.kinds import Invalid, Table
-from orchestrator.matrix.layers import Layer
 from orchestrator.matrix.versions import PythonVersion
 from orchestrator.protocol import choices
+
+if TYPE_CHECKING:  # the state machine imports this module, and must not reach the disk
+    from pathlib import Path
+
+    from orchestrator.matrix.layers import Layer
 
 CATCH_ALL = "parallel"
 FREE_THREADED_COPIES = 4
@@ -48,6 +51,7 @@ class Group(NamedTuple):
     fixtures: choices.Fixtures = "shared"
     after_failure: choices.AfterFailure | None = None  # None: by its threads and GPUs
     sanitizer: choices.Sanitizer = "none"
+    min_threaded: float | None = None  # from 0 to 1
 
     @property
     def is_catch_all(self) -> bool:
@@ -63,7 +67,7 @@ class Group(NamedTuple):
 class Install(NamedTuple):
     """All that a matrix says about a cell's environment."""
 
-    python: str
+    python: str  # empty until it is measured, where `environment` stands in for the axis
     cuda: str | None
     deps: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
@@ -80,6 +84,8 @@ class Install(NamedTuple):
     prerelease: choices.Prerelease | None = None
     refresh: tuple[str, ...] = ()
     interpreter: str | None = None
+    environment: str | tuple[str, ...] | None = None
+    lock: str | Literal[False] | None = None
 
 
 class SetupStep(NamedTuple):
@@ -126,7 +132,7 @@ class Cell(NamedTuple):
     matrix: str
     axes: Mapping[str, str]
     settings: Table  # as the record keeps them: {root} and {env:NAME} are still unfilled
-    layers: tuple[Layer, ...]  # where the settings came from
+    layers: "tuple[Layer, ...]"  # where the settings came from
     install: Install
     groups: tuple[Group, ...]  # in the order in which they choose tests
     xfail: tuple[XfailRule, ...]
@@ -144,11 +150,11 @@ class Cell(NamedTuple):
 
     @property
     def python(self) -> PythonVersion:
-        return PythonVersion.parse(self.axes["python"])
+        return PythonVersion.parse(self.install.python)
 
     @property
     def free_threaded(self) -> bool:
-        return self.python.free_threaded
+        return self.install.python.endswith("t")
 
     @property
     def cuda_major(self) -> int | None:
@@ -175,7 +181,7 @@ class Matrix(NamedTuple):
 class Project(NamedTuple):
     """A root folder and its matrices."""
 
-    root: Path
+    root: "Path"
     matrices: tuple[Matrix, ...]
 
     @property
@@ -228,6 +234,8 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
                     "make them two groups"
                 )
             table.update(threads=1, iterations=1, workers=1)
+        if "min-threaded" in table:
+            table["min-threaded"] = float(table["min-threaded"].removesuffix("%")) / 100
         if table["workers"] == "auto":
             table["workers"] = None
         groups.append(Group(name=name, **_fields(table, Group._fields)))
@@ -235,9 +243,15 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
 
 
 def make_cell(
-    id: str, matrix: str, axes: Mapping[str, str], settings: Table, layers: tuple[Layer, ...] = ()
+    id: str,
+    matrix: str,
+    axes: Mapping[str, str],
+    settings: Table,
+    layers: "tuple[Layer, ...]" = (),
+    python: str = "",
 ) -> Cell:
     """Make a cell from validated settings. Raises `Invalid` if its groups conflict."""
+    python = axes.get("python", python)
     plain = ("cwd", "pytest_args", "collect", "session_hooks", "gil", "missing_gpu")
     rules = settings.get("xfail", [])
     return Cell(
@@ -246,8 +260,8 @@ def make_cell(
         axes=axes,
         settings=settings,
         layers=layers,
-        install=Install(axes["python"], axes.get("cuda"), **_fields(settings, Install._fields)),
-        groups=_groups(settings, PythonVersion.parse(axes["python"]).free_threaded),
+        install=Install(python, axes.get("cuda"), **_fields(settings, Install._fields)),
+        groups=_groups(settings, python.endswith("t")),
         xfail=tuple(XfailRule(**_fields(rule, XfailRule._fields)) for rule in rules),
         setup=tuple(
             SetupStep(**_fields(step, SetupStep._fields)) for step in settings.get("setup", [])
@@ -260,7 +274,7 @@ def make_cell(
 
 
 def bind(
-    cell: Cell, root: Path, environ: Mapping[str, str] | None, *, only_install: bool = False
+    cell: Cell, root: "Path", environ: Mapping[str, str] | None, *, only_install: bool = False
 ) -> Cell:
     """Return the cell as it runs here, with `{root}`, `{env:NAME}` and escapes filled in.
 
@@ -275,9 +289,9 @@ def bind(
             filled[key] = _finished(value, root, environ if is_needed else None)
         except Invalid as error:
             raise UsageError(f"{written_in(cell, key)}: {error}") from None
-    return make_cell(cell.id, cell.matrix, cell.axes, filled, cell.layers)._replace(
-        settings=cell.settings, row=cell.row
-    )
+    return make_cell(
+        cell.id, cell.matrix, cell.axes, filled, cell.layers, cell.install.python
+    )._replace(settings=cell.settings, row=cell.row)
 
 
 def written_in(cell: Cell, *keys: str) -> str:
@@ -291,7 +305,7 @@ def written_in(cell: Cell, *keys: str) -> str:
     return f"{', '.join(files) or cell.id}: {'.'.join(keys)}"
 
 
-def _finished(value: Any, root: Path, environ: Mapping[str, str] | None) -> Any:
+def _finished(value: Any, root: "Path", environ: Mapping[str, str] | None) -> Any:
     return placeholders.map_strings(
         value, lambda text: placeholders.finish(text, root.as_posix(), environ)
     )

@@ -9,7 +9,8 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.matrix.expand import expand
 from orchestrator.matrix.keys import NAME, NAME_RULE
-from orchestrator.matrix.layers import read_layers
+from orchestrator.matrix.kinds import Place
+from orchestrator.matrix.layers import Layer, read_layers
 from orchestrator.matrix.model import Matrix, Project
 
 FOLDER = "matrices"
@@ -32,6 +33,16 @@ def load_project(start: Path) -> Project:
     if problems:
         raise UsageError(*dict.fromkeys(text for texts in problems.values() for text in texts))
     return project
+
+
+def project_or_current(start: Path) -> Project:
+    """Read the project. With no matrix, it is one cell on the active environment."""
+    if find_root(start):
+        return load_project(start)
+    # As near to plain pytest as can be: copies only when they are asked for, and nothing added.
+    settings = {"environment": "current", "package": "none", "threads": 1, "gil": "allow"}
+    layer = Layer(Place("no matrix", "", []), {**settings, "lock": False})
+    return Project(start.resolve(), (expand("current", [layer]),))
 
 
 def read_project(start: Path) -> tuple[Project, dict[str, list[str]]]:

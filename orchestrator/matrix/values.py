@@ -76,6 +76,26 @@ def _read_tests(value: Any, place: Place) -> Any:
 TESTS = Kind(_read_tests, {"anyOf": [*PATHS.schema["anyOf"], {"const": False}]})
 
 
+def _read_environment(value: Any, place: Place) -> Any:
+    if isinstance(value, list):
+        return COMMAND.read(value, place)
+    if not (isinstance(value, str) and value.strip()):
+        raise expected('"current", a path, or a command as a list of words', value)
+    return PATH.read(value, place)
+
+
+ENVIRONMENT = Kind(_read_environment, TEXTS.schema)
+
+
+def _read_lock(value: Any, place: Place) -> Any:
+    if value is True:
+        raise expected('a file such as "uv.lock", or false', value)
+    return False if value in (False, "false") else PATH.read(value, place)
+
+
+LOCK = Kind(_read_lock, BINDINGS.schema)
+
+
 def _read_markers(value: Any, place: Place) -> str:
     if isinstance(value, list):
         value = " or ".join(f"({_read_markers(item, place)})" for item in value)

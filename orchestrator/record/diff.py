@@ -42,7 +42,11 @@ def package_changes(old: Cell, new: Cell) -> list[Difference]:
     """The packages that differ. None do if either cell was never installed."""
     if not old["packages"] or not new["packages"]:
         return []
-    return _differences("package", old["packages"], new["packages"])
+    conda = (cell.get("conda_packages", {}) for cell in (old, new))
+    return [
+        *_differences("package", old["packages"], new["packages"]),
+        *_differences("conda package", *conda),
+    ]
 
 
 def cell_changes(old: Cell, new: Cell) -> list[Difference]:

@@ -110,6 +110,9 @@ class CellDetails(TypedDict, total=False):
     why_no_gpu: str
     lazy_modules: list[str]  # all test modules in pytest's order, if imported only when needed
     settings: dict[str, Any]  # as in a matrix file, with {root} and {env:NAME} unfilled
+    conda_packages: dict[str, str]  # of an `environment`, each with its version and build
+    layer: list[str]  # those of `packages` that the cell added above its `environment`
+    run_options: list[str]  # such as --threads=4, which a command must repeat
     sources: dict[str, str]  # packages that came from a path or a URL, not an index
     builds: dict[str, str]  # a digest of each package that was built or came from a local wheel
     setup: list[SetupResult]

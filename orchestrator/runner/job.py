@@ -1,12 +1,14 @@
 """What a run is asked to do, and who it tells."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from orchestrator.matrix.model import Cell
 from orchestrator.protocol.choices import MissingGpu
 from orchestrator.protocol.outcomes import Result
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class Script(NamedTuple):
@@ -28,6 +30,7 @@ class Job(NamedTuple):
     recorded_ids: Sequence[str] = ()  # of the run that this repeats, in case some are random
     hash_seed: str | None = None
     shuffle_seed: int | None = None
+    run_options: tuple[str, ...] = ()  # those of `run` that change the cell, for its commands
     exact: bool = False  # install `deps` and nothing else
     environment: Mapping[str, str] | None = None  # in place of the caller's variables
 
@@ -41,7 +44,7 @@ class Options(NamedTuple):
     timings: Mapping[str, Mapping[str, float]] | None = None  # seconds by cell and module
     repeat: int = 1
     locked: bool = False
-    wheel_folder: Path | None = None
+    wheel_folder: "Path | None" = None
     install_only: bool = False
     may_download_python: bool = True
     is_experiment: bool = False  # leaves no history and ignores -x, --lf and coverage

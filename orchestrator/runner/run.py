@@ -180,6 +180,8 @@ def _description(job: Job, options: Options, spec: EnvironmentSpec | CannotRun) 
         "environment": {name: environ[name] for name in RECORDED_VARIABLES if name in environ},
         "started": time.time(),
     }
+    if job.run_options:
+        description["run_options"] = list(job.run_options)
     if options.shard:
         index, count = options.shard
         description["shards"] = [{"index": index, "count": count, "split": ""}]

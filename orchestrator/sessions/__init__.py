@@ -44,7 +44,7 @@ def _sessions_of(matrix: Matrix) -> Iterator[_Session]:
         # Only cells carry tags and a Python, so that -t and -p pick each test once.
         tags = [id_part(axis, value) for axis, value in cell.axes.items()]
         machine, within = host.foreign(cell.axes), (matrix.name, cell.id)
-        yield _Session(cell.id, "", within[:1], machine, cell.axes["python"], tags)
+        yield _Session(cell.id, "", within[:1], machine, cell.axes.get("python", False), tags)
         yield from (_Session(f"{cell.id}-{name}", "", within, machine) for name in cell.group_names)
 
 

@@ -37,7 +37,10 @@ def _edits_inline_snapshots(option: argparse.Namespace) -> bool:
     return not {"create", "fix", "trim", "update", "review"}.isdisjoint(flags)
 
 
-_MYPY = ("", "_config_file", "_report_style", "_ignore_missing_imports", "_no_status_check")
+_MYPY = (
+    *("mypy", "mypy_config_file", "mypy_report_style", "mypy_ignore_missing_imports"),
+    *("mypy_no_status_check", "mypy_xfail"),
+)
 
 # Their hooks are right in any number of workers, on one module at a time.
 _NEED_NOTHING = (
@@ -81,7 +84,7 @@ KNOWN: Mapping[str, Known] = {
     "pytest_lazy_fixtures": Known(all_tests=True),
     "pytest_md_report": Known(when=("md_report",), lead=True, outputs=("md_report_output",)),
     "pytest_mock": Known(lasting_patches=("session_mocker", "package_mocker")),
-    "pytest_mypy": Known(when=tuple(f"mypy{end}" for end in (*_MYPY, "_xfail")), all_tests=True),
+    "pytest_mypy": Known(when=_MYPY, lead=True, all_tests=True),
     "pytest_order": Known(all_tests=True, markers=("order",)),
     "pytest_ordering": Known(all_tests=True, markers=("run", "first", "second", "last")),
     "pytest_picked": Known(when=("picked",), all_tests=True),
