@@ -1,7 +1,4 @@
-"""Find a test again whose parameters differ from one process or checkout to the next.
-
-The supervisor uses this too.
-"""
+"""Find a test again whose parameters differ from one process or checkout to the next."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which tests a `paths` entry takes. The supervisor uses this too."""
+"""Which tests a `paths` entry takes."""
 
 from __future__ import annotations
 

@@ -42,11 +42,12 @@ def package_changes(old: Cell, new: Cell) -> list[Difference]:
     """The packages that differ. None do if either cell was never installed."""
     if not old["packages"] or not new["packages"]:
         return []
-    conda = (cell.get("conda_packages", {}) for cell in (old, new))
-    return [
-        *_differences("package", old["packages"], new["packages"]),
-        *_differences("conda package", *conda),
-    ]
+    return _differences("package", _packages(old), _packages(new))
+
+
+def _packages(cell: Cell) -> dict[str, str]:
+    conda = {f"{name} (conda)": build for name, build in cell.get("conda_packages", {}).items()}
+    return {**cell["packages"], **conda}
 
 
 def cell_changes(old: Cell, new: Cell) -> list[Difference]:

@@ -24,7 +24,7 @@ def _module_time(seconds: float, tests: int, parents: int) -> ModuleTime:
 
 
 def read_history(root: Path, cell_id: str) -> History:
-    """A file that is missing or damaged counts as no history."""
+    """Read a cell's history. A file that is missing or damaged counts as none."""
     stored = files.read_json_table(_path(root, cell_id))
     try:
         parents = stored.get("parents", {})
@@ -42,7 +42,7 @@ def read_history(root: Path, cell_id: str) -> History:
 
 
 def update_history(root: Path, cell_id: str, change: Callable[[History], History]) -> None:
-    """Changes the file as it is now, since another run may have ended while this one went on."""
+    """Change the file as it is now, since another run may have ended while this one went on."""
     with contextlib.suppress(OSError):  # a run does not fail for want of its hints
         folder = files.state_folder(root, "history")
         with in_turn(str(folder / ".lock"), _LOCK_SECONDS):
@@ -50,12 +50,12 @@ def update_history(root: Path, cell_id: str, change: Callable[[History], History
 
 
 def _as_stored(history: History) -> dict[str, object]:
-    """A time stays a pair, which is all that earlier releases can read."""
+    """Convert to JSON. A time stays a pair, which is all that earlier releases can read."""
     groups = history.times.items()
     return {
-        "times": {name: {path: one[:2] for path, one in own.items()} for name, own in groups},
+        "times": {name: {path: time[:2] for path, time in own.items()} for name, own in groups},
         "parents": {
-            name: {path: one.parents for path, one in own.items() if one.parents}
+            name: {path: time.parents for path, time in own.items() if time.parents}
             for name, own in groups
         },
         "failed": history.failed,

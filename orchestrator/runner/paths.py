@@ -20,7 +20,7 @@ def _is_on_disk(entry: str, root: Path) -> bool:
 
 
 def _test_files(entry: str, root: Path) -> int:
-    """A guess from their names, and at least 1."""
+    """Count the files that look like tests, as a hint for the number of workers. At least 1."""
     path = module_of(entry)
     pattern = f"{glob.escape(path)}/**/*test*.py" if (root / path).is_dir() else path
     found = glob.iglob(pattern, root_dir=root, recursive=True)
@@ -29,7 +29,7 @@ def _test_files(entry: str, root: Path) -> int:
 
 
 def paths_on_disk(cell: Cell, root: Path) -> dict[str, int]:
-    """Each with its number of test files. Only those of groups on GPUs are counted."""
+    """The entries that match something, each with its number of test files if it is on GPUs."""
     return {
         entry: _test_files(entry, root) if group.gpus else 1
         for group in cell.groups
@@ -39,6 +39,6 @@ def paths_on_disk(cell: Cell, root: Path) -> dict[str, int]:
 
 
 def paths_not_on_disk(cell: Cell, root: Path) -> Iterator[tuple[str, str]]:
-    """Each such entry, after its group's name."""
+    """Each entry that matches nothing, after its group's name."""
     for group in cell.groups:
         yield from ((group.name, entry) for entry in group.paths if not _is_on_disk(entry, root))

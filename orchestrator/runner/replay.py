@@ -35,16 +35,16 @@ def job_of(recorded: types.Cell, root: Path) -> Job:
     try:
         if not re.fullmatch(NAME, recorded["id"]) or "python" not in recorded["axes"]:
             raise Invalid("is not a cell")
-        values = {axis: axes.checked_value(axis, one) for axis, one in recorded["axes"].items()}
+        values = {axis: axes.checked_value(axis, text) for axis, text in recorded["axes"].items()}
         cell = make_cell(recorded["id"], recorded.get("matrix", ""), values, settings)
-        if not set(cell.group_names).issuperset(one["group"] for one in recorded["tests"]):
+        if not set(cell.group_names).issuperset(test["group"] for test in recorded["tests"]):
             raise Invalid("has tests of a group that its settings lack")
     except Invalid as error:
         place.complain(str(error))
     if place.problems:
         raise UsageError(f"{place.problems[0]}; the record is damaged, so download it again")
     ran = set(recorded.get("groups", [])) - set(recorded.get("groups_without_gpu", []))
-    inherited = {name: one for name, one in os.environ.items() if name not in RECORDED_VARIABLES}
+    inherited = {name: text for name, text in os.environ.items() if name not in RECORDED_VARIABLES}
     variables = recorded.get("environment", {})
     return Job(
         cell=bind(cell, root, os.environ),
@@ -70,13 +70,13 @@ def _exact_packages(recorded: types.Cell, root: Path) -> list[str]:
                 f"{recorded['id']} installed {name} from {source}, which is not here; "
                 "download or build it first"
             )
-    return [sources.get(name, f"{name}=={one}") for name, one in recorded["packages"].items()]
+    return [sources.get(name, f"{name}=={pin}") for name, pin in recorded["packages"].items()]
 
 
 def with_group(job: Job, name: str, **changes: Any) -> Job:
     """The job with some of a group's settings changed, in what it records too."""
     cell = job.cell
-    groups = tuple(one._replace(**changes) if one.name == name else one for one in cell.groups)
+    groups = tuple(own._replace(**changes) if own.name == name else own for own in cell.groups)
     tables = cell.settings.get("groups", {})
     keys = {field.replace("_", "-"): value for field, value in changes.items()}
     settings = {**cell.settings, "groups": {**tables, name: {**tables.get(name, {}), **keys}}}
@@ -84,7 +84,7 @@ def with_group(job: Job, name: str, **changes: Any) -> Job:
 
 
 def script_of(group: str, entries: Iterable[str]) -> Script:
-    """From test ids, and from module names, which are only imported."""
+    """Make a script from test ids, and from module names, which are only imported."""
     steps = [
         (module, [entry for entry in same if entry != module])
         for module, same in itertools.groupby(entries, module_of)
@@ -108,7 +108,7 @@ def history_of(worker: types.Worker) -> list[str]:
 
 def before(recorded: types.Cell, test: types.Test) -> list[str]:
     """What the test's worker had done before it, when it first failed."""
-    failures = [one for one in test.get("attempts", []) if one["outcome"] in types.FAILING]
+    failures = [tried for tried in test.get("attempts", []) if tried["outcome"] in types.FAILING]
     name = (failures[0] if failures else test).get("worker")
     for worker in recorded.get("workers", []):
         if worker["id"] == name:
@@ -132,7 +132,7 @@ def whole(job: Job, recorded: types.Cell) -> Job:
     """Each worker's tests in that worker's order, and then whatever none of them reached."""
     seen: set[str] = set()
     scripts = []
-    for worker in sorted(recorded.get("workers", []), key=lambda one: one["started"]):
+    for worker in sorted(recorded.get("workers", []), key=lambda worker: worker["started"]):
         # A test that ran again was a retry or a repeat, and will be so again.
         if not seen.issuperset(worker["tests"]) and worker["group"] in job.groups:
             entries = [entry for entry in history_of(worker) if entry not in seen]

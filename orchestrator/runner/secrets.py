@@ -21,7 +21,7 @@ def secrets_in(cells: Iterable[Cell], environ: Mapping[str, str]) -> dict[str, s
     for cell in cells:
         urls = [cell.settings.get(key) for key in WITH_INDEX_URLS]
         for _, text in placeholders.strings_in(urls):
-            found.update((one, "****") for one in _PASSWORD.findall(text) if "{env:" not in one)
+            found.update((word, "****") for word in _PASSWORD.findall(text) if "{env:" not in word)
         found.update(secrets_of(cell, environ))
     return {
         spelling: name
@@ -32,7 +32,7 @@ def secrets_in(cells: Iterable[Cell], environ: Mapping[str, str]) -> dict[str, s
 
 
 def _is_paths(value: str) -> bool:
-    """Masking `{env:CUDA_HOME}` would blank every traceback. A token may start with a slash too."""
+    """Whether a value lists real folders. Masking `{env:CUDA_HOME}` would blank tracebacks."""
     paths = [Path(part) for part in value.split(os.pathsep) if part]
     is_absolute = all(path.is_absolute() for path in paths)
     return is_absolute and any(os.path.isdir(Path(*path.parts[:2])) for path in paths)

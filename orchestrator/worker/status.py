@@ -62,14 +62,14 @@ class Status:
             raise
 
     def report_escaped(self, error: Exception) -> None:
-        """Raised by one of the last hooks, or for a warning that the last garbage gave."""
+        """Report an error from one of the last hooks, or from a warning in the last garbage."""
         self.is_explained = True
         cause = without_colours(error_text(error)).strip().splitlines()[0]
         details = bounded(without_colours("".join(traceback.format_exception(error))))
         self._link.problem(f"pytest failed as it finished: {cause[:300]}", details)
 
     def judge(self, status: int, failed_reports: int, printed: str) -> None:
-        """`printed` is what plugins wrote as the session finished, which may hold the reason."""
+        """Report an exit status that results do not explain. `printed` may hold the reason."""
         session, reported = self._session, failed_reports + self._collection_errors
         if self.is_explained or session is None or status == pytest.ExitCode.OK:
             return

@@ -32,7 +32,7 @@ def read_bounded(path: Path, start: int = 0, limit: int = MAX_TEXT) -> str:
 
 
 def _decoded_on_windows(data: bytes) -> str:
-    """Programs there write UTF-8 or the system's code page. A garbled secret is not masked."""
+    """Decode each line as UTF-8 or else the code page, since a garbled secret is not masked."""
     lines = []
     for line in data.replace(b"\r\n", b"\n").split(b"\n"):
         try:

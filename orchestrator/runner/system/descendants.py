@@ -56,12 +56,12 @@ def end(processes: Collection[psutil.Process]) -> list[str]:
         family = [process]
         with contextlib.suppress(psutil.Error, OSError):
             family += process.children(recursive=True)
-        for one in family:
+        for member in family:
             with contextlib.suppress(psutil.Error, OSError):
-                if one not in ended and one.status() != psutil.STATUS_ZOMBIE:
-                    ended.add(one)
-                    lines += described([one.pid])
-                    one.kill()
+                if member not in ended and member.status() != psutil.STATUS_ZOMBIE:
+                    ended.add(member)
+                    lines += described([member.pid])
+                    member.kill()
     with contextlib.suppress(psutil.Error, OSError):
         psutil.wait_procs(list(ended), timeout=2)
     return lines

@@ -96,7 +96,9 @@ class Posix:
         self._janitor = Janitor(self._mark, logs)
         self._is_adopting = _adopt_orphans(True)
         self._children_before = {
-            one.pid for one in self._candidates() if self._mark not in descendants.lineage(one)
+            child.pid
+            for child in self._candidates()
+            if self._mark not in descendants.lineage(child)
         }
 
     def _candidates(self) -> list[psutil.Process]:
@@ -114,9 +116,9 @@ class Posix:
         mark, ended = mark_of(self._mark, name), []
         for _ in range(5):  # one may fork while the others are being ended
             found = [
-                one
-                for one in self._candidates()
-                if _group_of(one.pid) == process.pid or mark in descendants.lineage(one)
+                child
+                for child in self._candidates()
+                if _group_of(child.pid) == process.pid or mark in descendants.lineage(child)
             ]
             if not found:
                 break
@@ -134,7 +136,7 @@ class Posix:
         with contextlib.suppress(OSError):
             while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if exited.si_pid in living or self._is_anothers(exited.si_pid):
-                    return  # somebody else waits for this one
+                    return  # somebody else waits for this child
                 os.waitpid(exited.si_pid, 0)
 
     def end_all(self) -> None:

@@ -1,4 +1,4 @@
-"""Plain pytest imports every module before any fixture has changed the directory or a variable."""
+"""Import a late module in the directory, and with the variables, that pytest started with."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ImportState:
 
     @contextlib.contextmanager
     def as_before_any_test(self) -> Iterator[None]:
-        """For an import. What the import itself changes lasts, as it would under plain pytest."""
+        """Restore that state for an import. What the import changes lasts, as under pytest."""
         try:
             directory = Real.getcwd()
         except OSError:  # a test has deleted it
