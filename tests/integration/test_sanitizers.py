@@ -174,3 +174,28 @@ def test_a_sanitizer_that_cannot_start_is_one_clear_error(project, settings, mes
     project.matrix(settings)
     project.write("test_a.py", PASSING)
     assert message in project.run().expect(3).problems
+
+
+def test_the_key_alone_builds_cxx_for_the_sanitizer(project):
+    source = (REPOSITORY / "tests/support/faulty_extension.c").read_text()
+    project.write("faulty.c", source)
+    project.write("past.cpp", 'extern "C" int past(int n) { int *a = new int[4](); return a[n]; }')
+    extension = 'setuptools.Extension("faulty", ["faulty.c", "past.cpp"])'
+    setup = (
+        f'setuptools.setup(name="faulty", version="1", py_modules=[], ext_modules=[{extension}])'
+    )
+    project.write("setup.py", f"import setuptools\n{setup}")
+    project.write(
+        "tests/test_a.py",
+        """
+        import ctypes, faulty
+        def test_c(): faulty.overrun()
+        def test_cxx(): ctypes.CDLL(faulty.__file__).past(4)
+        def test_within(): ctypes.CDLL(faulty.__file__).past(3)
+        """,
+    )
+    project.matrix(
+        'package = "wheel"\nsanitizer = "address"\nthreads = 1\nbuild-env.CFLAGS = "-O0"'
+    )
+    outcomes = project.run().expect(1).outcomes
+    assert outcomes == {"test_c": "crashed", "test_cxx": "crashed", "test_within": "passed"}
