@@ -174,9 +174,12 @@ def _test_paths(root: Path, package: str, settings: PytestSettings, suite: Suite
             arguments.append(f"--confcutdir={max(inside, key=lambda path: len(path.parts)).parent}")
         yield from [*_list("tests", names), *_list("pytest-args", arguments)]
         return
+    arguments = settings.ignoring_noxfile([])
     if package == "wheel" and flat:
         yield from comment("The tree has no compiled modules, so the wheel must be found first.")
-        yield 'pytest-args = ["--import-mode=append"]'
+        arguments.append("--import-mode=append")
+    if arguments:
+        yield from _list("pytest-args", arguments)
     if settings.folder:
         yield from comment(f"With this path pytest finds {settings.section.file}.")
         yield from _list("tests", [settings.folder])

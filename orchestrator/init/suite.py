@@ -83,6 +83,12 @@ class PytestSettings(NamedTuple):
         spaced = [after for word, after in pairwise(words) if word == option]
         return spaced + [word.partition("=")[2] for word in words if word.startswith(option + "=")]
 
+    def ignoring_noxfile(self, arguments: list[str]) -> list[str]:
+        """Add --ignore where pytest would import noxfile.py for doctests, which no cell can."""
+        has_doctests = "--doctest-modules" in (*arguments, *self.words("addopts"))
+        is_reached = has_doctests and self.words("testpaths") in ([], ["."])
+        return [*arguments, "--ignore=noxfile.py"] if is_reached else arguments
+
     @property
     def timeout(self) -> float:
         written = [str(self.section.values.get("timeout", "")), *self.values_of("--timeout")][-1]

@@ -23,6 +23,7 @@ from orchestrator.init.installs import run_time_sources, shuts_out_the_worker, u
 from orchestrator.init.metadata import Metadata
 from orchestrator.init.reading import names_of
 from orchestrator.init.sources import all_sources, sources_of_tox
+from orchestrator.init.suite import read_pytest_settings
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import FREE_THREADED_COPIES
 from orchestrator.matrix.placeholders import escaped
@@ -304,6 +305,8 @@ class Environment:
                 paths.append(files.relative(path, root))
             else:
                 arguments.append(word)
+        if paths in ([], ["."]):
+            arguments = read_pytest_settings(self._metadata.reader).ignoring_noxfile(arguments)
         lists = {"tests": paths, "pytest-args": arguments}
         yield from ((key, items) for key, items in lists.items() if items)
         yield from counts.items()

@@ -40,7 +40,9 @@ def init(project, monkeypatch, capsys):
 
 
 def test_a_newcomer_runs_their_suite_with_no_edit(project):
-    project.write("pytest.ini", "[pytest]\naddopts = --strict-markers\nmarkers = slow: long\n")
+    project.write(
+        "pytest.ini", "[pytest]\naddopts = --strict-markers --doctest-modules\nmarkers = slow\n"
+    )
     project.write("demo.py", "ANSWER = 42\n")
     project.write("tests/test_pool.py", FORKS + PASSING.replace("ok", "pool"))
     project.write(

@@ -208,6 +208,11 @@ def test_a_tox_that_is_too_old_gives_way_to_a_fetched_one(project, tmp_path):
     assert list(cells) == [f"tests-py{PYTHON}"]
 
 
+def test_doctests_are_not_looked_for_in_the_new_noxfile(project):
+    [cell] = convert(project, "[testenv]\ncommands = pytest --doctest-modules")[0].values()
+    assert cell.pytest_args == ("--doctest-modules", "--ignore=noxfile.py")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
