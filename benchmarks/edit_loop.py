@@ -3,9 +3,11 @@
 import itertools
 import os
 import shutil
+import sys
 
-from benchmarks.bench import NOX, NOXFILE, ORCHESTRATOR, Bench, fastest, show_ratio
+from benchmarks.bench import NOX, ORCHESTRATOR, Bench, fastest, show_ratio
 from benchmarks.sdists import unpack
+from orchestrator.environments.uv import conda_forge
 from orchestrator.machine.host import available_cpus
 
 # The release, a C file, a module of quick tests, and pytest's arguments for that module.
@@ -26,17 +28,13 @@ PROJECTS = {
     ),
 }
 VERSIONS = ["3.7", "3.8", "3.9", "3.10"]  # of idna, so that no two cells share an environment
-OURS = {
-    "orchestrator run": [ORCHESTRATOR, "run", "m", "--out", "out"],
-    "nox -s": [NOX, "-s", "m", "--", "--out", "out"],
-}
+RUN = [ORCHESTRATOR, "run", "m", "--out", "out"]
 TUNED = "tox-uv, one shared wheel"
 
 
 def _configure(bench, tests):
     keys = f'package = "wheel"\ndeps = ["idna=={{idna}}"]\npytest-args = {tests.split()}\n'
     bench.matrix(f"{keys}threads = 1", axes=f"idna = {VERSIONS}")
-    bench.write("noxfile.py", NOXFILE)
     bench.write(
         "peer.py",
         f"""
@@ -58,14 +56,26 @@ def _configure(bench, tests):
         bench.write(name, "\n".join(sections))
 
 
+def _with_ccache(bench):
+    """The start of a command that finds ccache, which no other contestant does."""
+    if shutil.which("ccache") or shutil.which("sccache"):
+        sys.exit("take ccache and sccache off PATH: this benchmark fetches its own")
+    prefix, folder = bench.folder / "ccache", bench.folder / "only-ccache"
+    bench.call([sys.executable, conda_forge.__file__, "ccache", prefix])
+    folder.mkdir()
+    (folder / "ccache").symlink_to(prefix / "bin/ccache")
+    return ["env", f"PATH={os.environ['PATH']}:{folder}", f"CCACHE_DIR={bench.folder}/objects"]
+
+
 def measure(bench):
+    ours = {"orchestrator run": RUN, "the same with ccache": [*_with_ccache(bench), *RUN]}
     tox = bench.install("peers", "tox-uv") / "tox"
     for name in os.environ.get("BENCH_PROJECT", " ".join(PROJECTS)).split():
         (bench.folder / name).mkdir()
-        _measure_project(Bench(bench.folder / name, bench.rounds), name, tox)
+        _measure_project(Bench(bench.folder / name, bench.rounds), name, tox, ours)
 
 
-def _measure_project(bench, name, tox):
+def _measure_project(bench, name, tox, ours):
     version, source, module, tests = PROJECTS[name]
     source_tree = unpack(f"{name}=={version}", bench.folder / name)
     shutil.copytree(source_tree, bench.root, dirs_exist_ok=True)
@@ -76,7 +86,7 @@ def _measure_project(bench, name, tox):
     contestants = {
         **peers,
         TUNED: [*in_parallel, "-c", "tuned.ini"],
-        **OURS,
+        **ours,
     }
     # Each has a tree of its own, or one would profit from another's build folder.
     trees = {
@@ -99,9 +109,9 @@ def _measure_project(bench, name, tox):
     ):
         seconds = bench.race(contestants, rounds=3, before=edit, warm_up=is_first)
         print(f"  {name} {version}, after an edit to {what}:")
-        for peer in (*sorted(peers, key=lambda one: one != fastest(seconds, peers)), TUNED):
-            for own in OURS:
+        for peer in (*sorted(peers, key=lambda peer: peer != fastest(seconds, peers)), TUNED):
+            for own in ours:
                 show_ratio(own, seconds[own], peer, seconds[peer])
-    for own in OURS:
+    for own in ours:
         bench.root = trees[own]
         assert [cell["verdict"] for cell in bench.record()["cells"]] == ["passed"] * 4

@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _in_the_matrices(project: Project, store: Store) -> tuple[list[EnvironmentSpec], set[str]]:
-    """What the cells would use now, with their locks or without; and the fingerprints to keep."""
+    """Return the specs that cells would use now, locked or not, and the fingerprints to keep."""
     specs, last_built = [], []
     for cell in project.cells:
         try:

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     project, selection = shared.selection_of(args)
     root, tools = project.root, Tools(project.root, shared.say)
-    cells = {pylock.lock_path(one.cell, root): one.cell for one in selection}
+    cells = {pylock.lock_path(chosen.cell, root): chosen.cell for chosen in selection}
     for path, cell in cells.items():
         recipe = recipe_for(bind(cell, root, os.environ, only_install=True), root)
         pylock.write_lock(cell, recipe, path, tools, args.upgrade)

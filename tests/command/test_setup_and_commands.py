@@ -2,6 +2,7 @@
 
 import psutil
 from harness import CELL, PASSING, posix_only, wait_for
+from packages import pyproject
 
 MAKE = """
     import os, pathlib, sys
@@ -17,6 +18,8 @@ def test_setup_runs_when_its_inputs_or_outputs_change_and_its_failure_runs_no_te
     project.matrix('setup = [{ run = ["python", "make.py"], inputs = ["*source.txt"] }]')
     project.write("make.py", MAKE)
     project.write("source.txt", "one")
+    project.write("pyproject.toml", pyproject("demo"))  # which the output makes stale
+    project.write("demo.py")
     project.write(
         "test_a.py",
         "from pathlib import Path\n"

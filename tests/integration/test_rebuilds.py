@@ -172,6 +172,7 @@ AGAINST = """
     ("source", "setting"),
     [
         ("tree", "no-build-isolation = true"),
+        ("tree", 'no-build-isolation-package = ["ext"]'),
         (
             "tree",
             'extra-build-dependencies.ext = [{ requirement = "demo_core", match-runtime = true }]',
@@ -191,7 +192,7 @@ def test_an_extension_is_built_against_each_cells_packages(project, tmp_path, so
     project.write(
         "test_a.py", "import demo_core, ext\ndef test_a(): assert ext.WITH == demo_core.VERSION"
     )
-    ext = "ext @ ./ext-1" if source == "tree" else "ext"
+    ext = "./ext-1" if source == "tree" else "ext"
     with serving(tmp_path / "index") as url:
         deps = f'deps = ["{ext}", "demo_core=={{core}}", "setuptools"]'
         project.matrix(f'{deps}\nindexes = "{url}"', axes="core = [1, 2]")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from orchestrator.errors import CannotRun
 from orchestrator.matrix.files import read_pyproject
 
 _T = TypeVar("_T")
-_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
+_COMPILER = re.compile(r"(\w+-){0,4}(g?cc|[cg]\+\+|clang(\+\+)?)(-\d+)?")
 _READY = "orchestrator-requirements.json"
 # These backends ask for a program only on a host that lacks it.
 _ASKED_IF_MISSING = {
@@ -78,8 +79,12 @@ class Backend:
 
     def requirements(self, place: Path) -> list[str]:
         """Return the build requirements for a host that has only a compiler."""
-        self._call(place, "", lambda _: None)
-        asked = files.read_json_table(self._installer.folder / _READY)["installed"]
+        try:
+            self._call(place, "", lambda _: None)
+        except CannotRun as error:  # it may need what only that host has, such as CUDA
+            self._tools.say(f"{error.messages[0]} here, so its backend may ask for more later")
+        ready = files.read_json_table(self._installer.folder / _READY)
+        asked = ready.get("installed") or ready.get("declared", [])
         return sorted({*asked, *_ASKED_IF_MISSING.get(_backend_of(place), ())})
 
     def _settings(self, place: Path, flags: str) -> dict[str, str | list[str]]:
@@ -172,11 +177,12 @@ class Backend:
         environ = {**added, **environ}
         if os.name == "posix" and os.path.basename(program) == "ccache":
             # ccache takes the place of a compiler when it is called by that name.
-            path = os.pathsep.join(os.get_exec_path(environ))
-            names = [name for name in _COMPILERS if shutil.which(name, path=path)]
+            path = os.get_exec_path(environ)
+            programs = {found.name for folder in path for found in Path(folder).glob("*[c+]*")}
+            names = sorted(filter(_COMPILER.fullmatch, programs))
             links = self._folder / f"ccache-{sources.digest([program, names])}"
             links.mkdir(exist_ok=True)
             for name in set(names) - set(os.listdir(links)):
                 (links / name).symlink_to(program)
-            environ["PATH"] = os.pathsep.join([str(links), path])
+            environ["PATH"] = os.pathsep.join([str(links), *path])
         return environ

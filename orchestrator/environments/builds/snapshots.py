@@ -38,15 +38,16 @@ def _stamp(path: Path, original: os.stat_result) -> str:
     return f"{contents} {original.st_mode & 0o777:o}"
 
 
-def _link_stamps(tree: Tree) -> Stamps:
-    return {name: f"{sources.digest(target)} link" for name, target in tree.links.items()}
+def _without_files(tree: Tree) -> Stamps:
+    links = {name: f"{sources.digest(target)} link" for name, target in tree.links.items()}
+    return links | dict.fromkeys(tree.empty_folders, "folder")
 
 
 def in_place(tree: Tree, root: Path) -> Stamps:
     """Return the stamps of the tree. A file is read again only once it has been written."""
     cache = file_about(tree.path, root, "stamps")
     known, settled = files.read_json_table(cache), {}
-    stamps, settled_before = _link_stamps(tree), time.time_ns() - _CLOCK_TICK_NS
+    stamps, settled_before = _without_files(tree), time.time_ns() - _CLOCK_TICK_NS
     for name in tree.files:
         path = os.path.normpath(f"{tree.path}/{name}")
         with contextlib.suppress(FileNotFoundError):
@@ -65,11 +66,11 @@ def copy(tree: Tree, folder: Path) -> tuple[Path, Stamps]:
     """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps."""
     if folder.exists():
         files.remove_tree(folder)
-    names = (*tree.files, *tree.links, *tree.repositories, ".")
+    names = (*tree.files, *tree.links, *tree.empty_folders, *tree.repositories, ".")
     depth = max(name.split("/").count("..") for name in names)
     place = folder.joinpath(*tree.path.parts[1:][-depth - 1 :])
     place.mkdir(parents=True)
-    stamps = _link_stamps(tree)
+    stamps = _without_files(tree)
     for name in tree.files:
         source, target = tree.absolute(name), Path(os.path.normpath(place / name))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +80,8 @@ def copy(tree: Tree, folder: Path) -> tuple[Path, Stamps]:
             stamps[name] = _stamp(target, status)
             if tree.is_ignored_by_git(name):  # so that Cython and make generate it again
                 os.utime(target, _LONG_AGO)
+    for name in tree.empty_folders:
+        os.makedirs(os.path.normpath(place / name), exist_ok=True)
     for name, written in tree.links.items():
         target = Path(os.path.normpath(place / name))
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.environments.builds import git
+from orchestrator.matrix.project import FOLDER
 
 # What version control, editors, test tools, Python and we write, wherever it lies.
 _NEVER = re.compile(
@@ -23,10 +24,10 @@ _NEVER = re.compile(
     r"|\.orchestrator.*|\.coverage(\..*)?|\.\w*cache|\.DS_Store|\.#.*|\..*\.sw[a-p]|.*~|\.nfs.*"
     r"|__pycache__|node_modules|htmlcov|.*\.egg-info|CMakeCache\.txt|CMakeFiles|\.mesonpy-.*"
 )
-# The next three hold only beside a pyproject.toml or a setup.py, in the root, and at a
+# The next two hold only beside a pyproject.toml or a setup.py, in the root, and at a
 # repository's top. Deeper down, such a name may be part of a package.
 _TESTS_AND_DOCS = re.compile(
-    r"(unit_?)?tests?|docs?|test_.*\.py|.*_test\.py|conftest\.py|noxfile\.py|tox\.ini|matrices"
+    r"(unit_?)?tests?|docs?|test_.*\.py|.*_test\.py|conftest\.py|noxfile\.py|tox\.ini"
     r"|\.(github|gitlab-ci\.yml)|(coverage|junit|report).*\.(xml|json|html)|.*\.log|.*\.out"
 )
 _OUTPUT = ("build", "dist", "target")
@@ -48,6 +49,10 @@ def _holds_no_source(entries: set[str]) -> bool:
     )
 
 
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").exists()
+
+
 class Tree:
     """One listing of a source tree, and of the repository or the project around it.
 
@@ -58,6 +63,7 @@ class Tree:
         self.path, self._root, self._whole = path, root, whole
         self._ignore = [text.removeprefix("./").rstrip("/") for text in ignore if text[0] != "!"]
         self.files: set[str] = set()
+        self.empty_folders: set[str] = set()
         self.links: dict[str, str] = {}  # those that stay links in a copy, with their targets
         self.repositories: dict[str, git.Repository] = {}  # by the name of the top folder
         self.left_out: set[str] = set()  # the tests and documents
@@ -138,6 +144,8 @@ class Tree:
         leads_to_tree = self.path.is_relative_to(path)
         if not leads_to_tree and (_holds_no_source(entries) or str(path) == self._environments):
             return
+        if not (entries or sources_only):
+            self.empty_folders.add(name)
         if ".git" in entries and name not in self.repositories:
             self._add_repository(name)
         is_project = path in (self._root, self._top) or not entries.isdisjoint(_SETTINGS[:2])
@@ -146,11 +154,15 @@ class Tree:
             child = entry if name == "." else f"{name}/{entry}"
             if leads_to_tree and self.path.is_relative_to(path / entry):
                 self._add_folder(files.relative(path / entry, self.path), followed)
-            elif _NEVER.fullmatch(entry) or (not forced and self._is_left_out(child)):
+            elif (
+                _NEVER.fullmatch(entry)
+                or (not forced and self._is_left_out(child))
+                or (path == self._root and entry == FOLDER and not _is_package(path / entry))
+            ):
                 continue
             elif forced or not is_project:
                 self._add(child, followed, forced, sources_only)
-            elif entry in _OUTPUT and not (path / entry / "__init__.py").exists():
+            elif entry in _OUTPUT and not _is_package(path / entry):
                 for tracked in self._tracked:
                     if tracked.startswith(f"{child}/") and not self._is_ignored(child):
                         self._add(tracked, followed)

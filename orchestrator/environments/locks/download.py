@@ -49,7 +49,7 @@ _File = PackageWheel | PackageSdist | PackageArchive
 
 
 def download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> None:
-    """A recipe with a lock gives its pins; any other is resolved now."""
+    """Download a cell's wheels: those of its lock, or else what it resolves to now."""
     folder.mkdir(parents=True, exist_ok=True)
     own = (local.source for local in (*recipe.local, *recipe.local_in_files) if local.path.is_dir())
     trees = _download(cell, recipe, folder, tools) | set(own)
@@ -61,7 +61,7 @@ def download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> None:
 
 
 def _download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> set[Local]:
-    """Returns the source trees that the recipe turned out to need."""
+    """Download one recipe's wheels, and return the source trees that it needs."""
     trees = set()
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as scratch:
         lock = recipe.lock or Path(scratch, "pylock.toml")

@@ -49,7 +49,7 @@ _TRIPLES = {
 
 
 def lock_path(cell: Cell, root: Path) -> Path:
-    """The same for cells that install the same, on any machine and under any path."""
+    """Return a cell's lock, which is one for cells that install the same, on any machine."""
     install = bind(cell, Path("."), None).install
     declared = {
         key: value for key, value in install._asdict().items() if value not in ((), {}, None)
@@ -72,13 +72,13 @@ def _declared_needs(local: Local) -> object:
 
 
 def _inputs(recipe: Recipe, root: Path) -> str:
-    """What the lock's name does not cover: the contents of the files that the matrix names."""
+    """Return a digest of what a lock's name does not cover, such as requirement files."""
     groups = [
         read_pyproject(root / file)["dependency-groups"] for file, _ in recipe.dependency_groups
     ]
     needs = [_declared_needs(local) for local in (*recipe.local, *recipe.local_in_files)]
     # A value from {env:NAME} can change a version. In a URL it is a token, which may rotate.
-    wanted = [one for one in (*recipe.specifiers, *recipe.constraints) if "/" not in one]
+    wanted = [text for text in (*recipe.specifiers, *recipe.constraints) if "/" not in text]
     return sources.digest([sorted(wanted), recipe.file_texts, groups, needs])
 
 
@@ -106,7 +106,7 @@ def parse_lock(path: Path) -> Pylock:
 
 
 def is_ours(path: Path) -> bool:
-    """A lock that this package wrote. A draft belongs to a command that may still be running."""
+    """Tell whether we wrote this lock. A draft belongs to a command that may still run."""
     if path.name.startswith(_DRAFT):
         return False
     return f"[tool.{_TOOL}]" in path.read_text(encoding="utf-8", errors="replace")
@@ -171,7 +171,7 @@ def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
             env = build_variables(recipe, tools.root)
             tools.uv([*command, *listings], f"lock {cell.id}", stdin=constraints, env=env)
 
-        outlines = Outlines(installer.folder / "outlines", recipe, tools.root, describe)
+        outlines = Outlines(installer.folder / "outlines", installer.spec, describe)
         toolkit.holding(recipe, tools, resolve)
     lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
     for package in lock.get("packages", []):
@@ -209,7 +209,7 @@ def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bo
 
 
 def _fit_to_commit(text: str, cell: Cell, lock: Path, root: Path) -> str:
-    """With no secret, and no path that holds only in this clone."""
+    """Return a lock's text with no secret, and no path that holds only in this clone."""
 
     def relative(found: re.Match[str]) -> str:
         path = files.relative(path_of_url(found[1]), lock.parent)
@@ -218,7 +218,7 @@ def _fit_to_commit(text: str, cell: Cell, lock: Path, root: Path) -> str:
     text = re.sub(rf'url = "({re.escape(root.as_uri())}/[^"]*)"', relative, text)
     text = without_credentials(text)
     secrets = secrets_of(cell, os.environ)
-    for url in (one for one in (*cell.install.deps, *cell.install.indexes) if "://" in one):
+    for url in (text for text in (*cell.install.deps, *cell.install.indexes) if "://" in text):
         for value, name in secrets.items():
             is_in_url = name in url and re.search(rf'://[^"]*{re.escape(value)}', text)
             if is_in_url and len(value) >= 8:
@@ -267,5 +267,5 @@ def _as_requirement(package: Package, lock: Path) -> str:
 
 
 def as_requirements(path: Path) -> str:
-    """The lock's pins and hashes without its URLs, for a host that has only a wheel folder."""
+    """Return a lock's pins and hashes without its URLs, for a host that has only a wheel folder."""
     return "\n".join(_as_requirement(package, path) for package in parse_lock(path).packages)

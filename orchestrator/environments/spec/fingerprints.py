@@ -40,10 +40,10 @@ def folder_name(python: str, inputs: object) -> str:
 
 
 def local_indexes(recipe: Recipe, uv: UvSettings) -> list[Path]:
-    """The folders of wheels that stand beside the indexes."""
+    """Return the folders of wheels that stand beside the indexes."""
     written = (*recipe.indexes, *recipe.indexes_in_files)
-    urls = [path_of_url(one) for one in written if one.startswith("file:")]
-    return [*(uv.root / one for one in written if not is_url(one)), *urls, *uv.wheel_folders]
+    urls = [path_of_url(index) for index in written if index.startswith("file:")]
+    return [*(uv.root / index for index in written if not is_url(index)), *urls, *uv.wheel_folders]
 
 
 def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSpec:

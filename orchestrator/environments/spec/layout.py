@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.spec.recipe import Local, normal_name
-from orchestrator.environments.spec.sources import digest
+from orchestrator.environments.spec.sources import digest, file_digest
 from orchestrator.environments.spec.urls import path_of_url
 from orchestrator.errors import CannotRun
 
@@ -57,6 +57,12 @@ class Distribution(NamedTuple):
             paths = [row[0].replace("\\", "/") for row in csv.reader(record) if row]
         return sorted(path for path in paths if "__pycache__/" not in path)
 
+    def digest(self) -> str:
+        """Return a digest of its files, which are the same wherever one wheel is installed."""
+        names = (name for name in self.paths if not name.startswith(("../", self.info.name)))
+        paths = {name: self.info.parent / name for name in names}
+        return digest({name: file_digest(path) for name, path in paths.items() if path.is_file()})
+
 
 def python_in(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -88,7 +94,7 @@ def site_packages(folder: Path) -> list[Path]:
 
 
 def info_folders(folder: Path) -> list[str]:
-    """The name of each .dist-info folder, which holds a package's name and version."""
+    """Return the name of each .dist-info folder, which holds a package's name and version."""
     entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
     return sorted(entry for entry in entries if entry.endswith(".dist-info"))
 
@@ -109,7 +115,7 @@ def distributions(folder: Path) -> dict[str, Distribution]:
 
 
 def interpreter_stamp(folder: Path, base: str) -> list[object] | None:
-    """`base` is the interpreter that made the environment: on Windows `python` only launches it."""
+    """Return what changes if an environment moves, or its Python or that one's `base` does."""
     try:
         statuses = [python_in(folder).stat(), os.stat(base)]
     except OSError:

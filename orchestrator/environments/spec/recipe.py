@@ -33,7 +33,7 @@ class Local(NamedTuple):
 
     @property
     def source(self) -> Local:
-        """Without the extras, which do not change what is built."""
+        """The same package without its extras, which do not change what is built."""
         return self._replace(extras="")
 
 
@@ -151,7 +151,7 @@ def _the_project(cell: Cell, root: Path) -> list[Local]:
 
 
 def recipe_for(cell: Cell, root: Path) -> Recipe:
-    """The recipe of a bound cell. It reads the project's files, and runs nothing."""
+    """Return the recipe of a bound cell. This reads the project's files, and runs nothing."""
     install = cell.install
     specifiers, local = list(IMPLIED), _the_project(cell, root)
     for dependency in install.deps:
@@ -203,7 +203,7 @@ def recipe_for(cell: Cell, root: Path) -> Recipe:
         constraints=tuple(constraints),
         indexes=install.indexes,
         file_texts=tuple(texts.items()),
-        local_in_files=tuple(one for one in mentioned if one and one.path.exists()),
+        local_in_files=tuple(own for own in mentioned if own and own.path.exists()),
         indexes_in_files=tuple(_indexes_in(texts, root)),
         cuda_minor=cuda_minor,
         interpreter=install.interpreter,
@@ -244,7 +244,7 @@ def _indexes_in(texts: dict[str, str], root: Path) -> Iterator[str]:
 
 
 def locate(interpreter: str, root: Path) -> str | None:
-    """The program that the key `interpreter` names: a path from the root, or a command."""
+    """Find the program that the key `interpreter` names: a path from the root, or a command."""
     import shutil
 
     is_path = bool(os.path.dirname(interpreter))
@@ -254,4 +254,4 @@ def locate(interpreter: str, root: Path) -> str | None:
 def index_arguments(recipe: Recipe) -> list[str]:
     if recipe.wheel_folder:
         return ["--no-index", "--offline", "--find-links", recipe.wheel_folder.as_uri()]
-    return [f"--{'index' if is_url(one) else 'find-links'}={one}" for one in recipe.indexes]
+    return [f"--{'index' if is_url(url) else 'find-links'}={url}" for url in recipe.indexes]

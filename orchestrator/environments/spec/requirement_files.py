@@ -1,4 +1,4 @@
-"""pip's requirement files."""
+"""Read pip's requirement files."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ MAX_DEPTH = 50
 
 
 def lines_of(text: str) -> list[str]:
-    """With continued lines joined, and without comments and blank lines."""
+    """Return a file's lines, with continued ones joined and without comments or blanks."""
     joined = text.replace("\\\n", "").split("\n")
     return [kept for line in joined if (kept := re.sub(r"(^|\s)#.*", "", line).strip())]
 
 
 def included_file(line: str) -> tuple[str, str] | None:
-    """For a line such as `-r file` or `--constraint=file`: "r" or "c", and the file."""
+    """Return "r" or "c", and the file, for a line such as `-r file` or `--constraint=file`."""
     found = re.fullmatch(r"(-[rc]|--requirements?|--constraints?)[\s=]*(.+)", line)
     if not found or "://" in line:
         return None

@@ -32,7 +32,7 @@ def file_digest(path: Path) -> str:
 
 
 def written_at(path: Path | str) -> tuple[int, ...] | None:
-    """What changes whenever a file is written, even with the same bytes. None if it is no file."""
+    """Return a file's size and times, which any write changes. None if it is no file."""
     try:
         status = os.stat(path)
     except OSError:
@@ -43,7 +43,7 @@ def written_at(path: Path | str) -> tuple[int, ...] | None:
 
 
 def stamp(path: Path) -> str | None:
-    """What changes with a file's contents. None if it is no file, or cannot be read."""
+    """Return a digest of a file, or of a large one's size and date. None if it cannot be read."""
     if not (written := written_at(path)):
         return None
     try:
@@ -53,7 +53,7 @@ def stamp(path: Path) -> str | None:
 
 
 def dependency_files(tree: Path) -> list[Path]:
-    """Where a project may list its dependencies, other than in its `[project]` table."""
+    """Return the files that may list a project's dependencies, besides its `[project]` table."""
     project = read_pyproject(tree / "pyproject.toml").get("project", {})
     if project and not any("dependencies" in str(key) for key in project.get("dynamic", [])):
         return []
@@ -63,7 +63,7 @@ def dependency_files(tree: Path) -> list[Path]:
     named = {tree / name for name in re.findall(r"[\w./-]+\.(?:txt|in)\b", text)}
     usual = {*tree.glob("*requirements*.txt"), *tree.glob("requirements/*")}
     return scripts + sorted(
-        one for one in named | usual if one.is_file() and one.is_relative_to(tree)
+        path for path in named | usual if path.is_file() and path.is_relative_to(tree)
     )
 
 

@@ -25,7 +25,7 @@ def path_of_url(url: str) -> Path:
 
 
 def url_of_origin(origin: Mapping[str, Any]) -> str:
-    """The URL that installs again what a package's direct_url.json describes."""
+    """Return the URL that installs again what a package's direct_url.json describes."""
     url: str = origin.get("url", "")
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"

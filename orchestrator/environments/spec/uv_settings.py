@@ -57,7 +57,7 @@ def with_whole_paths(table: Table, folder: Path) -> Table:
 
 
 def _project_tables(root: Path) -> list[Table]:
-    """uv takes the nearest folder that has settings, and the root of its workspace."""
+    """Return the settings of the nearest folder that has any, and of the workspace's root."""
     found = _settings_in(root)
     for folder in root.parents:
         with contextlib.suppress(UsageError, OSError):  # not this project's to mend
@@ -86,7 +86,7 @@ class UvSettings(NamedTuple):
             system = environ.get("PROGRAMDATA" if os.name == "nt" else "XDG_CONFIG_DIRS")
             folders = [user or os.path.expanduser("~/.config")]
             folders += [*(system or "/etc/xdg").split(os.pathsep), "/etc"]
-            tables, paths = _project_tables(root), [Path(one, "uv/uv.toml") for one in folders]
+            tables, paths = _project_tables(root), [Path(base, "uv/uv.toml") for base in folders]
         tables += [read_toml(path, str(path)) for path in paths if os.path.isfile(path)]
         return cls(root, environ, tables)
 
@@ -122,11 +122,11 @@ class UvSettings(NamedTuple):
         for value in self._values("find-links"):
             written += map(str, value) if isinstance(value, list) else []
         found = []
-        for one in filter(None, written):
+        for link in filter(None, written):
             # A settings file's paths start at its own folder, which may lie above the root.
-            paths = [path_of_url(one)] if one.startswith("file:") else []
-            if not is_url(one):
-                paths = [folder / one for folder in (self.root, *self.root.parents)]
+            paths = [path_of_url(link)] if link.startswith("file:") else []
+            if not is_url(link):
+                paths = [folder / link for folder in (self.root, *self.root.parents)]
             found += [path for path in paths if os.path.isdir(path)][:1]
         return found
 

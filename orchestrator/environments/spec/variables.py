@@ -59,7 +59,7 @@ def of_a_build(environ: Mapping[str, str], named: Collection[str]) -> dict[str, 
 
 
 def misplaced(cell: Cell) -> list[str]:
-    """A sentence for each variable in `env` that looks as if it was meant for the build."""
+    """Return a sentence for each variable in `env` that seems to be meant for the build."""
     keys = {"UV_RESOLUTION": "resolution", "UV_PRERELEASE": "prerelease"}
     names = {name for env in (cell.env, *(group.env for group in cell.groups)) for name in env}
     return [

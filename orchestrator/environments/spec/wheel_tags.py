@@ -24,7 +24,7 @@ def _platforms(axes: Mapping[str, str]) -> list[str]:
 
 
 def fitting_tags(axes: Mapping[str, str]) -> list[tags.Tag]:
-    """The tags that the cell can install, the best first."""
+    """Return the tags that the cell can install, the best first."""
     python, platforms = PythonVersion.parse(axes["python"]), _platforms(axes)
     series = python.series.release
     return [
@@ -34,7 +34,7 @@ def fitting_tags(axes: Mapping[str, str]) -> list[tags.Tag]:
 
 
 def best_wheels(names: Iterable[str], axes: Mapping[str, str]) -> list[str]:
-    """For each project among the file names, the newest and most specific wheel that fits."""
+    """Choose each project's newest and most specific wheel that fits the cell."""
     fitting = fitting_tags(axes)
     merit = {tag: -position for position, tag in reversed(list(enumerate(fitting)))}
     ranked = []

@@ -59,14 +59,15 @@ class Filler:
     def update(self, old: Manifest, stale: Collection[str]) -> None:
         """Replace the stale local packages, and those of `refresh`. The rest stays if it can."""
         builder = Builder(self._installer, old.base, self._attempts)
-        if fetched := self._refreshed | (old.archives.keys() & stale):
+        fetched = self._refreshed | (old.archives.keys() & stale)
+        trees = {own.name: own.local for own in self._installed() if own.local and _is_tree(own)}
+        has_outlines = any(tree.path.is_relative_to(self._folder) for tree in trees.values())
+        if fetched or has_outlines:  # which an update that failed may have left
             self._fill(builder, fetched, is_new=False)
         else:
             fresh = {n: Build.read(Path(own[1])) for n, own in old.trees.items() if n not in stale}
             self._builds = {name: build for name, build in fresh.items() if build}
-            installed = layout.distributions(self._folder)
-            trees = {name: installed[name].local for name in old.trees}
-            self._install_trees(builder, {name: tree for name, tree in trees.items() if tree})
+            self._install_trees(builder, {name: trees[name] for name in old.trees})
         if self._needs() == old.needs:
             self._describe(old.base).write(self._folder)
         else:
@@ -76,8 +77,7 @@ class Filler:
         for is_last in (False, True):
             outlines = Outlines(
                 self._folder / "orchestrator-outlines",
-                self._recipe,
-                self._root,
+                self._spec,
                 lambda local, name: self._metadata(builder, local, name),
             )
             self._builds = {}
@@ -118,6 +118,10 @@ class Filler:
     def _build(self, builder: Builder, local: Local, name: str) -> Build:
         cell = {own.name: own.version for own in self._installed() if not _is_tree(own)}
         if not self._spec.uv.isolates(name):
+            unversioned = self._wheels_in_folders()  # whose files may change under one version
+            for own in self._installed():
+                if own.name in cell and (own.origin or own.name in unversioned):
+                    cell[own.name] = own.digest()
             cell |= {other: build.digest for other, build in self._builds.items()}
         anew = self._recipe.refresh_all or name in self._refreshed
         self._built[local.path] = builder.build(local, name, cell, anew)
@@ -153,12 +157,12 @@ class Filler:
 
     def _describe(self, base: str) -> Manifest:
         installed, from_folders = self._installed(), self._wheels_in_folders()
-        packages = {one.name: one.version for one in installed}
-        archives = {one.name: local.path for one in installed if (local := one.local)}
+        packages = {own.name: own.version for own in installed}
+        archives = {own.name: local.path for own in installed if (local := own.local)}
         digests = {
-            one.name: self._builds[one.name].digest if one.name in self._builds else _digest(one)
-            for one in installed
-            if one.origin or one.name in from_folders
+            own.name: self._builds[own.name].digest if own.name in self._builds else own.digest()
+            for own in installed
+            if own.origin or own.name in from_folders
         }
         notices = toolkit.differences(self._recipe, self._tools, packages)
         for name in sorted(self._refreshed - packages.keys()):
@@ -168,7 +172,7 @@ class Filler:
             interpreter=layout.interpreter_stamp(self._folder, base),
             info_folders=layout.info_folders(self._folder),
             needs=self._needs(),
-            trees={name: [one.tree, str(one.folder)] for name, one in self._builds.items()},
+            trees={name: [build.tree, str(build.folder)] for name, build in self._builds.items()},
             archives={
                 name: [str(path), self._archive_stamps.get(path) or sources.stamp(path) or ""]
                 for name, path in archives.items()
@@ -185,19 +189,12 @@ def _is_tree(installed: Distribution) -> bool:
     return "dir_info" in installed.origin
 
 
-def _digest(installed: Distribution) -> str:
-    """Of the files themselves, which are the same wherever one wheel is installed."""
-    site = installed.info.parent
-    names = (name for name in installed.paths if not name.startswith(("../", installed.info.name)))
-    return sources.digest({n: sources.file_digest(site / n) for n in names if (site / n).is_file()})
-
-
 def _direct_sources(installed: Collection[Distribution], root: Path) -> Iterator[tuple[str, str]]:
-    """For each package that came from no index, a `deps` entry that installs it again."""
-    for one in installed:
-        if local := one.local:
+    """Yield each package that came from no index, with a `deps` entry that installs it."""
+    for own in installed:
+        if local := own.local:
             path = files.relative(local.path, root)
             path = path if os.path.isabs(path) else f"./{path}"
-            yield one.name, f"-e {path}" if local.editable else path
-        elif url := url_of_origin(one.origin):
-            yield one.name, f"{one.name} @ {without_credentials(url)}"
+            yield own.name, f"-e {path}" if local.editable else path
+        elif url := url_of_origin(own.origin):
+            yield own.name, f"{own.name} @ {without_credentials(url)}"

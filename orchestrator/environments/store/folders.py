@@ -42,7 +42,7 @@ class Environment(NamedTuple):
 
 
 def original_of(folder: Path) -> Path:
-    """An environment is never changed while another run uses it; a copy is built beside it."""
+    """Return the environment that `folder` is a copy of, made since another run used that."""
     return folder.with_name(folder.name.partition(_COPY)[0])
 
 
@@ -68,7 +68,7 @@ def remove(folder: Path) -> bool:
 
 
 def _claim(folder: Path) -> bool:
-    """Under the lock: keep new users off an environment, unless it has one already."""
+    """Keep new users off an environment, unless it has one already. The caller holds its lock."""
     if files.is_in_use(folder):
         return False
     if manifest := Manifest.read(folder):
@@ -120,7 +120,7 @@ class Store:
             files.write_json(self._last_built(cell_id), {"parts": spec.inputs})
 
     def last_inputs(self, cell_id: str) -> dict[str, str]:
-        """The parts of the fingerprint of the cell's last build."""
+        """Return the parts of the fingerprint of the cell's last build."""
         inputs: dict[str, str] = files.read_json_table(self._last_built(cell_id)).get("parts", {})
         return inputs
 
@@ -132,7 +132,7 @@ class Store:
         return survey
 
     def _stale(self, manifest: Manifest, spec: EnvironmentSpec) -> dict[str, str]:
-        """The local packages that are not what their sources are now, each with the reason."""
+        """Return the local packages that differ from their sources, each with the reason."""
         stale = {}
         for name, (path, stamp) in manifest.archives.items():
             if sources.stamp(Path(path)) != stamp:
@@ -167,7 +167,7 @@ class Store:
         return next(self._reasons(spec, spec.folder), None)
 
     def ready(self, spec: EnvironmentSpec) -> Environment | None:
-        """The environment, if it needs no build. The caller releases its folder after use."""
+        """Return the environment if it needs no build. The caller releases it after use."""
         for folder in _with_copies(spec.folder):
             manifest = Manifest.read(folder)
             if not manifest or self._why_refresh(spec, folder):
@@ -177,7 +177,7 @@ class Store:
         return None
 
     def provide(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
-        """As `ready`, after a build if one is needed. Runs at the same time build once."""
+        """Return the environment, after a build if it needs one. Runs at once build it once."""
         if spec.recipe.no_build:
             return self._as_it_is(spec, cell_id)
         if environment := self.ready(spec):
@@ -193,7 +193,7 @@ class Store:
         return environment
 
     def _changed_inputs(self, spec: EnvironmentSpec, cell_id: str) -> tuple[list[str], Path]:
-        """What differs from the cell's last build, and that build's folder."""
+        """Return what differs from the cell's last build, and that build's folder."""
         last = {} if spec.recipe.exact else self.last_inputs(cell_id)
         names = [n for n in {**spec.inputs, **last} if last and last.get(n) != spec.inputs.get(n)]
         return names, self.folder / folder_name(spec.recipe.python, last)
@@ -250,15 +250,15 @@ class Store:
         return reason or self._why_refresh(spec, folder) or "it changed"
 
     def _as_it_is(self, spec: EnvironmentSpec, cell_id: str) -> Environment:
-        """For `--no-build`: the cell's environment, or else its last, however stale."""
+        """Return the cell's environment or else its last, however stale, for `--no-build`."""
         if environment := self.ready(spec):
             return environment
         _, last = self._changed_inputs(spec, cell_id)
         for original in (spec.folder, last):
             written = {
-                one: sources.written_at(one / layout.MANIFEST) for one in _with_copies(original)
+                copy: sources.written_at(copy / layout.MANIFEST) for copy in _with_copies(original)
             }
-            for folder in sorted(written, key=lambda one: (written[one] or ())[1:], reverse=True):
+            for folder in sorted(written, key=lambda copy: (written[copy] or ())[1:], reverse=True):
                 manifest = Manifest.read(folder)
                 if manifest and not manifest.damage(folder):
                     reason = self._explain(spec, folder, cell_id)

@@ -10,7 +10,7 @@ from orchestrator.environments.spec import layout
 
 
 class Manifest(NamedTuple):
-    """The last thing that a build writes."""
+    """What an environment holds and was built from. A build writes this last."""
 
     base: str  # the interpreter that made the environment
     interpreter: list[object] | None
@@ -35,7 +35,7 @@ class Manifest(NamedTuple):
         files.write_json(folder / layout.MANIFEST, self._asdict())
 
     def damage(self, folder: Path) -> str | None:
-        """Why the environment is no longer what was built."""
+        """Say why the environment is no longer what was built."""
         if self.interpreter != layout.interpreter_stamp(folder, self.base):
             return "its interpreter has changed or it was moved"
         if self.info_folders != layout.info_folders(folder):

@@ -54,7 +54,7 @@ def forget(installed: layout.Distribution) -> None:
 
 
 def _link_from_siblings(folder: Path, site: Path, tag: str) -> Iterator[str]:
-    """Yields the sources that no sibling has compiled."""
+    """Link the bytecode that other environments have, and yield the sources that lack any."""
     marks = folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*/{layout.OWNER}")
     siblings = [mark.parent for mark in marks if mark.parent != folder]
     donors = [str(sibling / site.relative_to(folder)) for sibling in siblings]
@@ -62,7 +62,7 @@ def _link_from_siblings(folder: Path, site: Path, tag: str) -> Iterator[str]:
         relative = files.relative(below, site)
         sources = [name for name in names if name.endswith(".py")]
         compiled = (os.path.join(donor, relative) for donor in donors)
-        near = [one for one in compiled if os.path.isdir(f"{one}/__pycache__")][:_DONORS]
+        near = [donor for donor in compiled if os.path.isdir(f"{donor}/__pycache__")][:_DONORS]
         for name in sources:
             if not any(_link(donor, below, name, tag) for donor in near):
                 yield os.path.join(below, name)

@@ -111,7 +111,7 @@ def _named(interpreter: str, request: str, root: Path) -> Interpreter:
 
 
 def obtain(request: str, tools: Tools, interpreter: str | None = None) -> Interpreter:
-    """`interpreter` is the matrix's key of that name."""
+    """Find or fetch a Python for the request, or check the one that `interpreter` names."""
     if interpreter:
         return _named(interpreter, request, tools.root)
     if found := find(request, tools):

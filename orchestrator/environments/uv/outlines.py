@@ -11,12 +11,13 @@ import email
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from orchestrator import files
 from orchestrator.environments.spec import sources
+from orchestrator.environments.spec.fingerprints import EnvironmentSpec
 from orchestrator.environments.spec.recipe import (
     Local,
     Recipe,
@@ -35,6 +36,7 @@ _AT_PATH = re.compile(
     r"(?P<path>(?(name)(?:file:|\.|/|[A-Za-z]:[/\\])|file:)[^#\[]*)(?P<after>\[.*\])?(?:#egg=.*)?"
 )
 _RESOLVED = ("version", "dependencies", "optional-dependencies", "requires-python")
+_LISTS = ("extra", "group")
 _EMPTY_PACKAGE = {"module-name": [], "module-root": "", "namespace": True}
 
 
@@ -60,9 +62,16 @@ def _workspace(tree: Path) -> list[Path]:
 
 
 def _sources_and_indexes(
-    tree: Path, requirements: Iterable[str], recipe: Recipe, locate: Callable[[Local, str], Path]
+    tree: Path,
+    requirements: Iterable[str],
+    lists: Mapping[str, Collection[str]],
+    recipe: Recipe,
+    locate: Callable[[Local, str], Path],
 ) -> Table:
-    """Return the tree's `[tool.uv]` for these requirements. `locate` replaces each local path."""
+    """Return the tree's `[tool.uv]` for these requirements. `locate` replaces each local path.
+
+    `lists` holds the "extra" and "group" names that there are. uv refuses a source for another.
+    """
     workspace, wanted = _workspace(tree), set(map(requirement_name, requirements))
     found: dict[str, list[Table]] = {}
     for folder in (workspace[0], tree):
@@ -71,15 +80,15 @@ def _sources_and_indexes(
                 continue
             found[name] = []
             for source in written if isinstance(written, list) else [written]:
+                if any(key in source and source[key] not in lists.get(key, ()) for key in _LISTS):
+                    continue
                 is_editable = source.get("editable", "workspace" in source)
                 paths = [folder / source["path"]] if "path" in source else []
                 if source.get("workspace"):
                     paths = [member for member in workspace if name_of(member) == name]
                 if paths:
                     local = Local(Path(os.path.normpath(paths[0])), editable=is_editable)
-                    limits = {
-                        key: source[key] for key in source.keys() & {"marker", "extra", "group"}
-                    }
+                    limits = {key: source[key] for key in source.keys() & {"marker", *_LISTS}}
                     found[name].append({"path": str(locate(local, name)), **limits})
                 elif not recipe.wheel_folder:  # which stands for every index and URL
                     found[name].append(source)
@@ -105,10 +114,7 @@ def write_toml(path: Path, table: Table) -> Path:
 
 def of_requirements(requirements: Sequence[str], tree: Path, folder: Path, recipe: Recipe) -> Path:
     """Write a pyproject.toml that asks for a tree's build requirements, from the tree's sources."""
-    uv = _sources_and_indexes(tree, requirements, recipe, lambda local, _: local.path)
-    for name, choices in list(uv["sources"].items()):
-        uv["sources"][name] = [s for s in choices if s.keys().isdisjoint(("extra", "group"))]
-    uv["sources"] = {name: choices for name, choices in uv["sources"].items() if choices}
+    uv = _sources_and_indexes(tree, requirements, {}, recipe, lambda local, _: local.path)
     project = {"name": "build-requirements", "version": "0", "dependencies": list(requirements)}
     return write_toml(folder / "pyproject.toml", {"project": project, "tool": {"uv": uv}})
 
@@ -139,14 +145,15 @@ class Outlines:
     """
 
     def __init__(
-        self, folder: Path, recipe: Recipe, root: Path, describe: Callable[[Local, str], str | None]
+        self, folder: Path, spec: EnvironmentSpec, describe: Callable[[Local, str], str | None]
     ) -> None:
-        self.folder, self._recipe, self._root, self._describe = folder, recipe, root, describe
+        self.folder, self._describe = folder, describe
+        self._recipe, self._uv, self._root = spec.recipe, spec.uv, spec.uv.root
         self.trees: dict[Path, Local] = {}  # by outline, each before those that it requires
         self.names: dict[Path, str] = {}  # by tree
         self.guessed: set[Path] = set()
         self.required: list[str] = []  # by any outline
-        self._named = {local.path: local for local in reversed(recipe.local)}
+        self._named = {local.path: local for local in reversed(spec.recipe.local)}
         folder.mkdir(parents=True, exist_ok=True)
 
     def _outline(self, local: Local, name: str = "", is_package: bool = True) -> Path:
@@ -157,7 +164,8 @@ class Outlines:
             return outline
         local = self.trees[outline] = self._named.get(local.path, local).source
         pyproject = read_pyproject(local.path / "pyproject.toml")
-        declared, name = pyproject.get("project", {}), name_of(local.path) or normal_name(name)
+        declared = pyproject.get("project", {})
+        name = name_of(local.path) or normal_name(name) or self._expected_name(local.path)
         project = {"name": name or f"unnamed-{outline.name}", "version": "9999"}
         project |= {key: declared[key] for key in _RESOLVED if key in declared}
         if is_package and not _is_static(pyproject):
@@ -172,7 +180,21 @@ class Outlines:
         write_toml(outline / "pyproject.toml", self._completed(local.path, project, groups))
         return outline
 
+    def _expected_name(self, tree: Path) -> str:
+        """Find the name in a setup.py that can only run among the cell's packages.
+
+        It serves until the first wheel of the tree shows the real one.
+        """
+        paths = filter(Path.is_file, (tree / "setup.py", tree / "setup.cfg"))
+        text = "".join(path.read_text("utf-8", "replace") for path in paths)
+        names = map(normal_name, re.findall(r"""(?i)name\s*=\s*["']?([\w.-]+)""", text))
+        uv = self._uv
+        return next(
+            (n for n in names if n in uv.not_isolated or uv.extra_build_requirements(n)), ""
+        )
+
     def _completed(self, tree: Path, project: Table, groups: Table) -> Table:
+        """Return an outline's whole pyproject.toml, and write the outlines that it leads to."""
         seen: list[str] = []
 
         def redirected(value: Any) -> Any:
@@ -185,14 +207,8 @@ class Outlines:
 
         table = redirected({"project": project, "dependency-groups": groups})
         self.required += seen
-        uv = _sources_and_indexes(tree, seen, self._recipe, self._outline)
-        extras = project.get("optional-dependencies", {})
-        for name, choices in list(uv["sources"].items()):
-            # uv refuses a source for an extra or a group that the outline does not have.
-            choices[:] = [s for s in choices if "group" not in s or s["group"] in groups]
-            choices[:] = [s for s in choices if "extra" not in s or s["extra"] in extras]
-            if not choices:
-                del uv["sources"][name]
+        lists = {"extra": project.get("optional-dependencies", {}), "group": groups}
+        uv = _sources_and_indexes(tree, seen, lists, self._recipe, self._outline)
         if groups and name_of(tree) in map(requirement_name, seen):  # a group needs the project
             uv["sources"][name_of(tree)] = {"path": str(self._outline(Local(tree)))}
         uv["build-backend"] = _EMPTY_PACKAGE

@@ -42,17 +42,17 @@ def _series_in(release: str, resolution: str, recipe: Recipe, tools: Tools) -> d
         command += [f"--target={scratch}", f"--resolution={resolution}", *index_arguments(recipe)]
         tools.uv([*command, f"cuda-toolkit=={release}.*"], "read cuda-toolkit")
         found = importlib.metadata.distributions(path=[scratch])
-        requirements = [Requirement(text) for one in found for text in one.requires or ()]
+        requirements = [Requirement(text) for dist in found for text in dist.requires or ()]
     return {
-        normal_name(one.name): Version(".".join(bound.version.split(".")[:2]))
-        for one in requirements
-        for bound in one.specifier
+        normal_name(needed.name): Version(".".join(bound.version.split(".")[:2]))
+        for needed in requirements
+        for bound in needed.specifier
         if bound.operator in ("==", ">=")
     }
 
 
 def library_ranges(recipe: Recipe, tools: Tools) -> dict[str, str]:
-    """For each library, the versions that the patch releases of the cell's toolkit came with."""
+    """Return each library's versions in the patch releases of the cell's toolkit."""
     if not (minor := recipe.cuda_minor):
         return {}
     kept = files.state_folder(tools.root, "built") / f"cuda-toolkit-{minor}.table"

@@ -25,7 +25,7 @@ _finding_uv = threading.Lock()  # before Python 3.12 two threads cannot start sy
 
 @functools.cache
 def uv_path() -> str:
-    """The uv that was installed with this package, or else the one on PATH."""
+    """Find the uv that was installed with this package, or else the one on PATH."""
     import shutil
 
     try:

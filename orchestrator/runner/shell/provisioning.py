@@ -35,7 +35,7 @@ from orchestrator.runner.shell.inbox import Task
 
 
 def gpus_for(jobs: list[Job]) -> Gpus:
-    """NVML is slow to start, so it is asked only if something depends on the answer."""
+    """Detect the GPUs if a job depends on them. NVML is slow to start."""
     for job in jobs:
         facts = {fact for rule in job.cell.xfail for fact in rule.machine or ()}
         if facts - {"os", "arch"} or any(job.cell.group(name).gpus for name in job.groups):
@@ -44,7 +44,7 @@ def gpus_for(jobs: list[Job]) -> Gpus:
 
 
 def groups_without_gpu(job: Job, gpus: Gpus) -> dict[str, str]:
-    """The selected groups that cannot have their devices, each with the reason."""
+    """Return the selected groups that cannot have their devices, each with the reason."""
     reasons = {
         group.name: gpus.why_not(group.gpus, job.cell.cuda_major, group.env)
         for group in map(job.cell.group, job.groups)
@@ -70,7 +70,7 @@ def recipe_of(job: Job, options: Options, root: Path) -> Recipe:
 def environment_specs(
     jobs: list[Job], options: Options, store: Store
 ) -> list[EnvironmentSpec | CannotRun]:
-    """Before anything is written or started, so that a bad key ends the run with all its errors."""
+    """Work out each job's environment. Bad keys are raised together, before anything starts."""
     wants: list[EnvironmentSpec | CannotRun] = []
     problems: list[str] = []
     for job in jobs:
@@ -92,7 +92,7 @@ def environment_specs(
 
 
 def _sources_to_record(cell: Cell, environment: Environment) -> dict[str, str]:
-    """As `deps` entries. One that brings a secret into its URL stands as it was written."""
+    """Return the packages' sources as `deps` entries, with placeholders for their secrets."""
     secrets = secrets_of(cell, os.environ)
     written = {
         normal_name(re.split(r"[\s\[@]", entry)[0]): entry
@@ -118,7 +118,7 @@ def _why_no_copies(cell: Cell, environment: Environment) -> CannotRun | None:
 
 
 def unmet_needs(job: Job, options: Options, gpus: Gpus) -> dict[str, str]:
-    """By group, why it cannot run here. Nothing needs a GPU to be installed."""
+    """Say for each group why it cannot run here. Nothing needs a GPU to be installed."""
     return {} if options.install_only else groups_without_gpu(job, gpus)
 
 

@@ -57,7 +57,7 @@ class SetupRunner:
 
     @property
     def pids(self) -> list[int]:
-        return [one.pid for one in list(self._started.values()) if one.returncode is None]
+        return [child.pid for child in list(self._started.values()) if child.returncode is None]
 
     def begin_turn(self, job: Job, environment: Environment) -> None:
         self._turns += 1
@@ -66,7 +66,7 @@ class SetupRunner:
         self._thread.start()
 
     def end_turn(self) -> None:
-        """Also ends what the commands left running, such as a server for the tests."""
+        """Let the next cell in, and end what the commands left running, such as a server."""
         self._is_over.set()
         if self._thread:
             self._thread.join()
@@ -105,7 +105,7 @@ class SetupRunner:
     def _run_steps(
         self, job: Job, environment: Environment, results: list[SetupResult]
     ) -> str | None:
-        """Returns what failed."""
+        """Run the commands that are not done already, and say which failed, if one did."""
         from orchestrator.runner.shell.setup_stamps import Stamps
 
         env = worker_config.job_variables(job, job.cell.env, environment)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from orchestrator import files
+from orchestrator.environments.builds.wheels import InTree
 from orchestrator.environments.spec import layout, sources, variables
 from orchestrator.environments.store.folders import Environment
 from orchestrator.matrix.model import Cell
@@ -48,6 +49,19 @@ def _files_below(top: Path) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in names if not name.startswith(".in-use-"))
 
 
+def _contents_of(environment: Environment, root: Path) -> str:
+    """Return a digest of what is installed. It outlasts a build that gives the same files."""
+    contents: list[object] = [sources.written_at(environment.folder / layout.OWNER)]
+    for installed in layout.distributions(environment.folder).values():
+        contents.append([installed.name, installed.version])
+        if installed.name in environment.builds:
+            contents.append(installed.digest())
+        if (local := installed.local) and local.editable:
+            left = InTree.read(local.path, root)
+            contents.append({name: left.stamps.get(name) for name in left.outputs})
+    return sources.digest(contents)
+
+
 class Stamps:
     """Reads and writes what is known of the last runs of one cell's commands."""
 
@@ -55,8 +69,7 @@ class Stamps:
         self._root, self._steps, self._folder = root, cell.setup, environment.folder
         key = [str(environment.folder), cell.setup, cell.env]
         self._path = files.state_folder(root, "setup") / f"{sources.digest(key)}.json"
-        created = sources.written_at(environment.folder / layout.OWNER)
-        self._environment = sources.digest([environment.packages, environment.builds, created])
+        self._environment = _contents_of(environment, root)
         stored = files.read_json_table(self._path)
         is_current = stored.get("environment") == self._environment
         self._stamps: dict[str, _Stamp] = stored.get("steps", {}) if is_current else {}

@@ -31,7 +31,7 @@ def _files_of_local_wheels(site: str) -> Iterator[str]:
 
 
 def report_shadowed(link: Link) -> None:
-    """A library in the tree is some other build's, so its results are not this cell's."""
+    """Report modules that came from outside the wheel. A library makes the cell red."""
     site = sysconfig.get_path("platlib")
     for path in _files_of_local_wheels(site):
         name = path.partition(".")[0].removesuffix("/__init__").replace("/", ".")
