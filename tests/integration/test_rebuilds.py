@@ -65,6 +65,7 @@ def test_ccache_compiles_what_an_edit_or_a_variable_reaches_and_no_more(project,
 def test_a_failed_build_is_reported_with_the_trees_paths_and_tried_once(project, tmp_path):
     project.write("pyproject.toml", pyproject("demo", "setuptools"))
     log = tmp_path / "log"
+    project.write("a.c")
     project.write(
         "setup.py", f"import os\nopen('{log}', 'a').write('x')\nexit(os.path.abspath('a.c'))"
     )

@@ -125,8 +125,17 @@ class Backend:
         except BuildBackendException as error:
             cause = error.exception
             said = cause.messages[1:] if isinstance(cause, CannotRun) else [f"{error} {cause}"]
-            here = (text.replace(str(place), str(self._local.path)) for text in said)
+            here = (self._with_the_users_paths(text, place) for text in said)
             raise CannotRun(f"could not {purpose}", *here) from None
+
+    def _with_the_users_paths(self, output: str, place: Path) -> str:
+        """Name the user's file wherever the output names its copy."""
+
+        def original(found: re.Match[str]) -> str:
+            path = f"{self._local.path}{found[1]}"
+            return path if os.path.exists(path) else found[0]
+
+        return re.sub(rf"{re.escape(str(place))}([\w./\\-]*)", original, output)
 
     def _provide(self, requirements: list[str], place: Path) -> None:
         """Keep the environment while it has just these requirements. Otherwise make it anew."""
