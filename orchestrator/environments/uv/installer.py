@@ -19,7 +19,7 @@ from orchestrator.environments.uv.tools import Tools
 _NOT_FOR_BUILDS = ("constraint-dependencies", "override-dependencies", "exclude-dependencies")
 _VARIABLES_NOT_FOR_BUILDS = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE", "UV_REQUIRE_HASHES")
 _NOT_IN_UV_TOML = (
-    *("workspace", "sources", "managed", "package", "build-backend", "conflicts", "pip"),
+    *("workspace", "sources", "managed", "package", "build-backend", "conflicts"),
     *("dev-dependencies", "default-groups", "dependency-groups"),
     *("environments", "required-environments"),
 )
