@@ -72,7 +72,7 @@ def edits(
         before = (texts or {}).get(name) or read_text(project.root / name, name)
         try:
             after = _mended(before, list(_needs(findings, matrix, recorded)), matrix, recorded)
-            lazy = {cell.id for cell in matrix.cells if cell.collect != "all"}
+            lazy = {cell.id for cell in matrix.cells if _is_open(cell, "collect")}
             if any(finding.cause == "imports" and finding.cell in lazy for finding in findings):
                 after = matrix_text.with_all_imported(after)
             tomlkit.parse(after)
@@ -100,7 +100,8 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
             origin = _group_now(cell, test, _uses(recorded, cell, test), finding.group)
             is_mended = getattr(origin, remedy.key) == remedy.value
             is_mended |= remedy is _OWN_FIXTURES and origin.threads == 1
-            if not is_mended and not origin.command:
+            is_chosen = remedy is _OWN_FIXTURES and not _is_open(cell, "fixtures", origin.name)
+            if not (is_mended or is_chosen or origin.command):
                 yield _Need(test, remedy, _reason(finding), cell, origin)
 
 
@@ -178,6 +179,11 @@ def _function(test_id: str) -> str:
 def _as_written(cell: Cell, group: str) -> dict[str, Any]:
     table = merged(layer.table for layer in cell.layers).get("groups", {}).get(group, {})
     return {name: setting for name, setting in table.items() if name not in SELECTORS}
+
+
+def _is_open(cell: Cell, key: str, group: str = "") -> bool:
+    """Whether the matrix leaves a key to its default. What the user wrote is never changed."""
+    return key not in _as_written(cell, group) and all(key not in own.table for own in cell.layers)
 
 
 def _is_alike_in_all(matrix: Matrix, group: str) -> bool:

@@ -86,3 +86,11 @@ def test_a_fixture_makes_one_entry_and_takes_no_test_from_another_group(tmp_path
     assert (serial.uses, serial.threads, rest.fixtures) == (("runner",), 1, "shared")
     assert serial.paths == (("old.py",) if "old" in text else ())
     assert list(edits(findings, project, record)) == []
+
+
+@pytest.mark.parametrize("where", ["", "groups.g."])
+def test_a_setting_that_the_user_wrote_stays(tmp_path, where):
+    write_matrix(tmp_path, f'collect = "lazy"\n{where}fixtures = "shared"\n{LAYOUTS["dotted"]}')
+    shares = race("t/test_x.py::test_a", "g", passes_with_own_fixtures=True)
+    imports = Finding("m-py3.14t-a", "t/test_x.py::test_b", "imports", (), {}, "", "g")
+    assert list(edits([shares, imports], load_project(tmp_path))) == []
