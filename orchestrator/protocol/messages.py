@@ -120,6 +120,8 @@ class RunTests(TypedDict):
     budget: "NotRequired[float]"  # seconds after which to hand the rest back
     failures_left: "NotRequired[int]"  # until `--maxfail`
     restart_after: "NotRequired[int]"  # failures after which to hand the rest back
+    once: "NotRequired[dict[str, str]]"  # those that get no copies, each with the reason
+    blocking: "NotRequired[list[str]]"  # each `blocked_on` that the group's results have had
 
 
 class Exit(TypedDict):
@@ -179,6 +181,7 @@ class PytestOptions(TypedDict, total=False):
     durations_min: float | None
     verbose: int
     narrowed: bool
+    uncaptured: bool  # -s
     coverage: bool
     hooks_set_coverage: bool  # a `pytest_configure` changed pytest-cov's settings
     shuffle_seed: int
@@ -308,6 +311,14 @@ class Attempt(Result):
     last: bool  # false where a plugin runs the test again in the same worker
 
 
+class Once(TypedDict):
+    """The running test's copies were stopped, and it is to run again without them."""
+
+    e: Literal["once"]
+    id: str
+    reason: str
+
+
 class LateFailure(Result):
     """A shared fixture's teardown failed after its last test had been reported."""
 
@@ -396,6 +407,7 @@ WorkerEvent = (
     | Collected
     | Failing
     | Attempt
+    | Once
     | LateFailure
     | Measured
     | Warned

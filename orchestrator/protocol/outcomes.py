@@ -71,6 +71,7 @@ class Result(_Result, total=False):
     shared_fixtures: list[str]  # what the copies of a failed test had in common
     separable_fixtures: list[str]  # those that "per-thread" would part; unknown after a crash
     blamed_fixture: str  # in whose set-up a copy failed or was blocked
+    blocked_on: str  # the step of the set-up that cannot exist twice, in words
     uses: list[str]  # the fixtures of a test that was given copies
     subtests: list[Subtest]
     properties: list[list[str]]  # [name, value] from record_property

@@ -215,6 +215,7 @@ class Builder:
                 "begin"
                 | "ask"
                 | "failing"
+                | "once"
                 | "retire"
                 | "abort"
                 | "done"

@@ -86,6 +86,8 @@ def signatures(test: Test) -> list[Hashable]:
     """Keys to group a failure by. Two failures that share any key have one cause."""
     message, stack = error_line(test), frames(test)
     function = TestId.parse(test["id"]).function
+    if "blocked_on" in test:
+        return [test["blocked_on"]]
     if _MISSING.match(message):
         return [_portable(message)]
     if test["outcome"] in ("crashed", "timeout"):

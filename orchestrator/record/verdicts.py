@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.errors import EXIT_INTERRUPTED
@@ -58,6 +60,38 @@ def missing_shards(cell: Cell) -> list[str]:
     return list(itertools.islice(missing, 10_000))  # a damaged journal may claim any count
 
 
+def group_settings(cell: Cell, group: str) -> dict[str, object]:
+    """A group's settings over its cell's. A record's `settings` are not checked when it is read."""
+    settings = cell.get("settings", {})
+    groups = settings.get("groups")
+    own = groups.get(group) if isinstance(groups, dict) else None
+    return {**settings, **own} if isinstance(own, dict) else settings
+
+
+def _thinly_threaded(cell: Cell) -> Iterator[str]:
+    """Describe each threaded group in which fewer tests had copies than `min-threaded` asks."""
+    for group in cell.get("groups", []):
+        least = str(group_settings(cell, group).get("min-threaded"))
+        if not re.fullmatch(r"\d+(\.\d+)?%", least):
+            continue
+        ran = [
+            test
+            for test in cell["tests"]
+            if test["group"] == group and test["outcome"] not in NEVER_RAN
+            if not test.get("ended_early")
+        ]
+        threaded = sum(test["threads"] > 1 for test in ran)
+        # Only a threaded group gives reasons.
+        reasons = Counter(filter(None, (test.get("single_thread_reason") for test in ran)))
+        total = threaded + reasons.total()
+        if 100 * threaded < round(float(least[:-1]) * total, 6):
+            [(reason, count)] = reasons.most_common(1) or [("", 0)]
+            yield (
+                f"group {group} threaded {threaded} of {total} tests, "
+                f'less than min-threaded = "{least}"; the reason for {count}: {reason}'
+            )
+
+
 def settle_cell(cell: Cell) -> None:
     """Check the results against the plan, and give the verdict."""
     problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
@@ -74,6 +108,9 @@ def settle_cell(cell: Cell) -> None:
             add(f"{len(gaps)} planned tests or modules did not run, the first {gaps[0]['id']}")
         elif outcomes.issubset(NEVER_RAN) and not is_partial and not missing_shards(cell):
             add("every test was skipped" if outcomes else "no test ran")
+        elif not (cell.get("narrowed") or missing_shards(cell)):
+            for message in _thinly_threaded(cell):
+                add(message)
     cell.pop("problems", None)
     if problems:
         cell["problems"] = problems

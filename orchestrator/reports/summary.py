@@ -10,7 +10,7 @@ from orchestrator.files import shell_words
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import Cause, failures
 from orchestrator.record.types import Cell, Record, Test
-from orchestrator.record.verdicts import rate_of
+from orchestrator.record.verdicts import group_settings, rate_of
 from orchestrator.reports import common
 from orchestrator.reports.common import counted, first_few
 
@@ -220,14 +220,6 @@ def _need_not_share(cell: Cell, test: Test) -> list[str]:
     if group_settings(cell, test["group"]).get("fixtures") == "per-thread":
         return []
     return test.get("separable_fixtures", test.get("shared_fixtures", []))
-
-
-def group_settings(cell: Cell, group: str) -> dict[str, object]:
-    """A group's settings over its cell's. A record's `settings` are not checked when it is read."""
-    settings = cell.get("settings", {})
-    groups = settings.get("groups")
-    own = groups.get(group) if isinstance(groups, dict) else None
-    return {**settings, **own} if isinstance(own, dict) else settings
 
 
 def pytest_lines(cell: Cell) -> list[str]:

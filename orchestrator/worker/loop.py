@@ -24,7 +24,7 @@ from . import teardown
 from .collect.collection import Collection
 from .collect.import_state import ImportState
 from .compat import xdist
-from .compat.pytest_internals import recording_warnings
+from .compat.pytest_internals import recording_warnings, tear_down
 from .health.cell_check import CellCheck
 from .health.checks import Health
 from .health.shadowing import report_shadowed
@@ -62,6 +62,7 @@ class Loop:
         self._known_failures = KnownFailures(link)
         self._health = Health(link)
         self._tests: dict[str, pytest.Item] = {}
+        self._groups: dict[str, str] = {}  # of each test
         self._last: tuple[str, pytest.Item] | None = None
         self._ran: list[pytest.Item] = []
         self._is_torn_down = False
@@ -156,6 +157,7 @@ class Loop:
         self._facts.check_gil(f"the import of {module}")
         groups = {name: self._collection.group_of(name, item) for name, item in tests.items()}
         self._tests.update(tests)
+        self._groups.update(groups)
         errors = self._collection.take_errors()
         out_of_memory = any(map(self._health.out_of_memory.explain_import_error, errors))
         event = Collected(e="collected", module=module, tests=groups, errors=errors)
@@ -170,6 +172,9 @@ class Loop:
         self._leave_scopes(session, batch[0][1])
         if unfit := self._health.before_tests():
             return unfit
+        for test_id, why in command.get("once", {}).items():
+            self._threads.run_once(self._tests[test_id], why)
+        self._threads.avoid(command.get("blocking", ()))
         began, failures = Real.clock(), 0
         for index, (test_id, item) in enumerate(batch):
             is_through = index + 1 == len(batch)
@@ -189,6 +194,8 @@ class Loop:
             with deciding:
                 result = self._run_test(test_id, item, following)
             _stop_if_told(session)
+            if result is None:
+                return self._leave_void_test(session)
             if result["outcome"] in FAILING:
                 failures += 1
             if "failures_left" in command and (
@@ -200,6 +207,14 @@ class Loop:
                 return reason
         return None
 
+    def _leave_void_test(self, session: pytest.Session) -> str | None:
+        """Go on after copies were stopped. The wider fixtures that they had are still there."""
+        self._is_torn_down = False
+        if self._last is None:  # no test that counts has used them
+            with contextlib.suppress(BaseException):
+                tear_down(session, None)
+        return "a test's threads were stuck" if self.has_stuck_threads else None
+
     def _is_the_end(self, batch_began: float) -> bool:
         is_stale = Real.clock() - batch_began > _STALE_SECONDS
         if is_stale and not (self._is_torn_down or self._link.is_in_forked_child):
@@ -209,8 +224,12 @@ class Loop:
     def _reaches_max_tests(self, count: int) -> bool:
         return count >= (self._worker["max_tests"] or math.inf)
 
-    def _run_test(self, test_id: str, item: pytest.Item, following: pytest.Item | None) -> Result:
+    def _run_test(
+        self, test_id: str, item: pytest.Item, following: pytest.Item | None
+    ) -> Result | None:
+        """Run a test and report it. Returns None if it has to run again without copies."""
         self._known_failures.test_id = test_id
+        self._options.running = item, self._groups[test_id]
         self._warned.clear()
         about = self._threads.plan(item)
         if item.nodeid != test_id:
@@ -219,11 +238,14 @@ class Loop:
         self._link.begin("test", test_id, about)
         started = Real.time()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        attempts, account = self._results.take(item), self._threads.end(item)
+        if account and account["is_void"]:
+            self._link.emit({"e": "once", "id": test_id, "reason": account["why_alone"]})
+            return None
         self._last = test_id, item
         self._ran.append(item)
-        attempts = self._results.take(item)
         result = attempts[-1]
-        self._threads.describe(item, result)
+        self._threads.describe(item, account, result)
         self._health.out_of_memory.explain(result)
         had_failed = result["outcome"] in FAILING
         if not self.has_stuck_threads:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Generator
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import pytest
 
@@ -48,6 +49,7 @@ class Options:
         self._worker = link.config
         self.taken: PytestOptions = {}
         self.asks_for_xdist = self.schedules_groups = False
+        self.running: tuple[pytest.Item, str] | None = None  # the last test begun, and its group
         self._coverage_settings = ""
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -56,6 +58,8 @@ class Options:
         xdist.turn_off(early)
         if cov.is_measured(early):
             cov.divert(early, self._worker)
+            if self._worker["threads"] > 1:
+                cov.measure_threads()
             self.taken["coverage"] = self._worker["role"] == "tests"
         if self._worker["threads"] > 1:
             # In case PYTEST_DISABLE_PLUGIN_AUTOLOAD is set.
@@ -85,10 +89,10 @@ class Options:
                 setattr(option, name, False)
                 self._link.notice(f"{flag} is ignored; use `orchestrator exec CELL -- pytest`")
         if getattr(option, "capture", None) == "no":
-            self._link.notice(
-                "with -s, output goes to the workers' logs; "
-                "`orchestrator exec CELL -- pytest -s` shows it live"
-            )
+            self.taken["uncaptured"] = True
+            cast(Any, sys.__stdout__).reconfigure(line_buffering=True)
+            if self._worker["identity"]["count"] > 1:
+                self._link.notice("-s shows output only while one worker runs; add -j1 for all")
         if getattr(option, "randomly_seed", None) == "default":
             option.randomly_seed = self._worker["shuffle_seed"]
         self._set_threads(option)
@@ -140,5 +144,19 @@ class Options:
             self.taken["hooks_set_coverage"] = True
             cov.divert(config.known_args_namespace, self._worker)
         pytest_internals.stop_caching_failures(config)
+        if debugger := sys.modules.get("pdb"):  # pytest has put its own there, and will restore it
+            vars(debugger)["set_trace"] = self._refuse_to_debug
         if isinstance(seed := getattr(config.option, "randomly_seed", None), int):
             self.taken["shuffle_seed"] = seed
+
+    def _refuse_to_debug(self, *_: object, **__: object) -> NoReturn:
+        """Stands in for the debugger that `breakpoint()` starts, since a worker has no terminal."""
+        __tracebackhide__ = True
+        words = ["orchestrator", "exec", self._worker["session"]["cell"], "--", "pytest"]
+        if self.running:
+            item, group = self.running
+            path = os.path.relpath(item.path, item.config.invocation_params.dir)
+            words[2] += f"-{group}"
+            words += ["--parallel-threads=1"] * (self._worker["threads"] > 1)
+            words.append("::".join([path, *item.nodeid.split("::", 1)[1:]]))
+        pytest.fail(f"breakpoint() needs a terminal: {shlex.join(words)}")

@@ -159,6 +159,8 @@ BLOCKING = """
 
     def test_blocked(licence): pass
 
+    def test_not_waited_for_again(licence): pass
+
     def test_lock_is_free_again(): assert not LOCK.locked()
 """
 EITHER_MODE = """
@@ -233,14 +235,17 @@ def test_each_copy_has_its_own_fixtures_and_their_faults_are_named(project, vers
     check_either_mode(tests)
 
 
-def test_a_fixture_that_cannot_exist_twice_is_named_and_cleaned_up(project):
-    project.matrix('fixtures = "per-thread"\nafter-failure = "continue"', FREE_THREADED)
+@pytest.mark.parametrize(("after", "workers"), [("continue", 1), ("restart", 2)])
+def test_a_fixture_that_cannot_exist_twice_is_waited_for_once(project, after, workers):
+    project.matrix(f'fixtures = "per-thread"\nafter-failure = "{after}"', FREE_THREADED)
     project.write("test_a.py", BLOCKING)
     result = project.run().expect(1)
-    assert result.outcomes == {"test_blocked": "error", "test_lock_is_free_again": "passed"}
+    assert list(result.outcomes.values()) == ["error", "passed", "passed"]
+    reason = result.tests["test_not_waited_for_again"]["single_thread_reason"]
+    assert reason == "fixture 'licence' cannot exist twice"
     assert "fixture 'licence' cannot exist twice" in result.tests["test_blocked"]["message"]
     assert result.tests["test_blocked"]["blamed_fixture"] == "licence"
-    assert len(result.cell["workers"]) == 1
+    assert len(result.cell["workers"]) == workers
 
 
 def test_copies_that_share_do_not_break_pytest_and_a_failure_says_what_they_share(project):

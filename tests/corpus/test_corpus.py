@@ -1,6 +1,7 @@
 """Real suites from PyPI give the ids, outcomes and exit status that plain pytest gives them.
 
-`nox -s corpus` runs this. Downloads and environments are kept in .nox/corpus-cache.
+`nox -s corpus` runs this, and with `-- -m exhaustive` it gives each test 4 copies. Downloads and
+environments are kept in .nox/corpus-cache.
 """
 
 import json
@@ -14,13 +15,15 @@ from pathlib import Path
 import pytest
 import tomlkit
 import xmlschema
-from harness import CELL, REPOSITORY, Project
+from harness import CELL, FREE_THREADED, PYTHON, REPOSITORY, Project
 
 from benchmarks import sdists
+from orchestrator.protocol.outcomes import FAILING
 
 HERE = Path(__file__).parent
 CACHE = REPOSITORY / ".nox/corpus-cache"
 SUITES = tomlkit.parse((HERE / "suites.toml").read_text(encoding="utf-8")).unwrap()
+FOR_COPIES = {name: SUITES.pop(name) for name in list(SUITES) if SUITES[name].get("copies-only")}
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -37,8 +40,8 @@ def download(requirement):
     return archive
 
 
-def unpacked(name, folder):
-    suite = SUITES[name]
+def unpacked(name, folder, python=PYTHON, **more):
+    suite = {**SUITES, **FOR_COPIES}[name]
     requirement = f"{name}=={suite['version']}"
     with tarfile.open(download(requirement)) as archive:
         archive.extractall(folder / "sdist", filter="data")
@@ -50,19 +53,20 @@ def unpacked(name, folder):
         "threads": 1,
         "deps": [requirement, *plugins_of(suite), *suite.get("deps", ())],
         "pytest-args": suite.get("args", []),
+        **more,
     }
     if "tests" in suite:
         settings["tests"] = suite["tests"]
-    project.matrix(tomlkit.dumps(settings))
+    project.matrix(tomlkit.dumps(settings), python)
     return project
 
 
-def run_plainly(project, suite):
+def run_plainly(project, suite, cell=CELL):
     found = project.root.with_name("plain.json")
     logger = ["-p", "plain_outcomes", f"--outcomes-file={found}"]
     arguments = [*logger, *suite.get("tests", ()), *suite.get("args", ())]
     path = os.pathsep.join(filter(None, (str(HERE), project.env.get("PYTHONPATH"))))
-    result = project.cli("exec", CELL, "--", "pytest", *arguments, env={"PYTHONPATH": path})
+    result = project.cli("exec", cell, "--", "pytest", *arguments, env={"PYTHONPATH": path})
     assert found.exists() and result.code in (0, 1), result.stdout + result.stderr
     return result.code, json.loads(found.read_text(encoding="utf-8"))
 
@@ -114,6 +118,33 @@ def test_the_same_as_plain_pytest(name, tmp_path):
         print(f"  {notice}")
     for summary in result.cell.get("summaries", ()):
         print(f"  a plugin printed: {summary.splitlines()[0][:70]}")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*SUITES, *FOR_COPIES])
+def test_with_copies_only_the_tests_that_share_something_differ(name, tmp_path):
+    suite = {**SUITES, **FOR_COPIES}[name]
+    python = suite.get("copies-python", FREE_THREADED)
+    project = unpacked(name, tmp_path, python, threads=4, fixtures="per-thread", gil="allow")
+    _, plain = run_plainly(project, suite, f"m-py{python}")
+    result = project.run("-j1")
+    tests = result.cell["tests"]
+    ours = comparable((test.get("nodeid", test["id"]), test["outcome"]) for test in tests)
+    expected = comparable(plain["outcomes"].items())
+    assert Counter(test for test, _ in ours.elements()) == Counter(
+        test for test, _ in expected.elements()
+    ), result.problems
+    reasons = suite.get("shares", {})
+    differing = {
+        (test, outcome): next((why for part, why in reasons.items() if part in test), None)
+        for test, outcome in ours - expected
+    }
+    threaded = sum(test["threads"] > 1 for test in tests)
+    print(f"\n{name} on {python}: {len(tests)} tests, {threaded} with copies")
+    for why, count in Counter(differing.values()).most_common():
+        print(f"  {count} differ: {why}")
+    assert [entry for entry, why in differing.items() if not why or entry[1] not in FAILING] == []
+    assert result.problems == ""
 
 
 def test_the_corpus_is_wide_enough_and_the_manual_names_its_plugins():

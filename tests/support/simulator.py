@@ -32,6 +32,7 @@ class Case:
     fates: tuple = ("passed",)  # or failed, crashed, timeout, or poison: fail and spoil the worker
     timeout_marker: float = 0
     contexts: int = 0  # that its child processes make
+    needs_one_thread: bool = False  # which shows only as it runs, and spoils the worker
 
 
 @dataclass
@@ -266,6 +267,11 @@ class Simulation:
                 continue
             batch_began, failures = self.time, 0
             for index, case in enumerate(map(suite.by_id.get, command["tests"])):
+                if case.needs_one_thread and case.id not in command.get("once", ()):
+                    is_poisoned = True
+                    yield begin("test", case.id)
+                    yield {"e": "once", "id": case.id, "reason": "it patches"}
+                    break
                 began, fate = self.time, self._attempt(suite, case, start)
                 yield {**begin("test", case.id), "timeout": case.timeout_marker}
                 for _ in range(contexts + case.contexts):

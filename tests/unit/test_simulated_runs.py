@@ -163,3 +163,14 @@ def test_each_start_and_end_has_a_reason():
     assert all(start.reason for _, start in run.starts)
     ended = [one.worker for one in run.explanations if one.reason.startswith("ended: ")]
     assert sorted(ended) == sorted(start.worker for _, start in run.starts)
+
+
+@pytest.mark.parametrize("settings", [{}, {"split": "test"}, {"isolate": "test"}, {"retries": 1}])
+def test_a_test_whose_copies_were_stopped_runs_once_and_no_test_meets_their_worker(settings):
+    cases = modules(3, 8)
+    for case in cases[::2]:
+        case.needs_one_thread = True
+    run = Simulation([Suite(cases, {"threads": 4, **settings})])
+    assert run.outcomes() == {case.id: "passed" for case in cases}
+    assert set(run.attempts.values()) == set(run.settled.values()) == {1}
+    assert "12 tests of group parallel each cost" in run.record["cells"][0]["notices"][0]

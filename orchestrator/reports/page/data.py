@@ -16,7 +16,7 @@ from orchestrator.files import shell_words
 from orchestrator.record.causes import Cause, causes
 from orchestrator.record.diff import commit_of
 from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test, Worker
-from orchestrator.record.verdicts import never_ran, rate_of
+from orchestrator.record.verdicts import group_settings, never_ran, rate_of
 from orchestrator.reports import common, summary
 
 _BATCH = 500  # items encoded at once, so that a large record is never in memory twice
@@ -93,7 +93,7 @@ def _scope(cell: Cell) -> str:
 
 def _group_without_gpu(cell: Cell, group: str) -> dict[str, Any]:
     """Describe a group that had no GPU. Its modules may be filed under another group."""
-    settings = summary.group_settings(cell, group)
+    settings = group_settings(cell, group)
     selectors = {key: settings[key] for key in ("paths", "markers", "uses") if key in settings}
     note = f"Group {group} did not run: {summary.why_no_gpu(cell)}."
     if selectors:

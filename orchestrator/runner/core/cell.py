@@ -244,6 +244,9 @@ class CellRun:
                 self._hear_collected(worker, event)
             case "result" if event["last"]:
                 self._hear_result(worker, event)
+            case "once":
+                assignment.queue.once[event["id"]] = event["reason"]
+                worker.is_spoilt = not assignment.is_tied  # tied tests need what came before them
             case "late":
                 self._work.tally.count_failure()
             case "abort" if not worker.is_interrupted:
@@ -288,6 +291,8 @@ class CellRun:
             queue.timing.note_result(assignment.module or "", seconds, ran_child)
         starts_worth = result["seconds"] / max(queue.timing.start_seconds, 0.05)
         queue.restarts.note_result(result["outcome"] in FAILING, starts_worth, not worker.tests_run)
+        if "blocked_on" in result and not self._options.is_experiment:
+            queue.blocking.add(result["blocked_on"])
         self._settle(worker, assignment.finish_test(), result)
 
     def _settle(self, worker: Worker, test_id: str, result: Result) -> None:
@@ -332,6 +337,8 @@ class CellRun:
             self.dismiss(worker, "its cell or group has stopped")
         elif worker.is_surplus:
             self.dismiss(worker, "its suite allows no further worker")
+        elif worker.is_spoilt:
+            self.dismiss(worker, "a test must run once, in a clean worker", "copies were stopped")
         elif self._assignments[worker].failures_until_restart(worker.red_results) == 0:
             self._restart(worker)
         self._offer_work(worker, failures_left)

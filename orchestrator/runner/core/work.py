@@ -22,6 +22,8 @@ from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.tally import Tally
 from orchestrator.runner.job import Options
 
+_RESTARTS_WORTH_A_NOTICE = 10
+
 
 class CellWork:
     """The tally, planner and queues of a cell. Only its `CellRun` holds it."""
@@ -125,6 +127,8 @@ class CellWork:
             return False
         self.round += 1
         self.tally.begin_round()
+        for queue in self.pytest_queues:
+            queue.blocking.clear()  # or a failure rate would count the first round alone
         self._queue(self.planner.again())
         self._sort_queues()
         self._queue_scripts()
@@ -263,6 +267,11 @@ class CellWork:
         for queue in self.pytest_queues:
             if self.tally.threaded_nothing(queue.group):
                 self.notice(f"group {queue.group.name} is threaded but threaded no test")
+            if len(queue.once) >= _RESTARTS_WORTH_A_NOTICE:
+                self.notice(
+                    f"{len(queue.once)} tests of group {queue.group.name} each cost a fresh "
+                    "worker, to run once in; the marker thread_unsafe saves that"
+                )
         if self.sessions and not (self._was_cut_short or self._options.is_experiment):
             self.planner.report_names_without_tests(self._is_narrowed)
             for message in self.tally.missing_sanitizers():

@@ -57,6 +57,7 @@ class Worker:
         self.tests_run = self.red_results = 0
         self.retried: list[str] = []  # pytest's ids of its failures that get another attempt
         self.has_all_tests = False
+        self.is_spoilt = False  # by copies that were stopped halfway
         self._outbox = outbox
         self._phase = _Phase.BUSY
         self._launched = self._since = outbox.now
@@ -135,7 +136,7 @@ class Worker:
                 if self.is_interrupted:
                     self._outbox.add(Send(self.name, {"do": "exit"}))
                 self._advance(_Phase.WAITING)
-            case "collected":
+            case "collected" | "once":
                 self._now_doing("idle")
             case "failing":
                 self._failures_of_test += event["details"] + "\n\n"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.protocol.masking import masked
 from orchestrator.protocol.messages import BELL, Command, WorkerConfig, WorkerEvent
+from orchestrator.protocol.unpatched import read_file
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import WorkerExited
 from orchestrator.runner.shell.logs import Logs, read_bounded
@@ -40,6 +41,7 @@ class WorkerProcess:
         self._log = Path(f"{logs.prefix(launch.name)}.log")
         self._log_offset = 0  # where it last began something
         self._events = events_file(logs, launch.name).open("w+b", buffering=0)
+        self._shown_up_to: int | None = None  # in the log, from its `ready` on, under -s
         self._unparsed = b""
         self._heard_up_to: int | None = None  # set once it has timed out
         self.exit_code: int | None = None
@@ -93,7 +95,18 @@ class WorkerProcess:
         events: list[WorkerEvent] = json.loads(b"[" + whole.replace(b"\n", b",") + b"]")
         begun = (event["log"] for event in reversed(events) if event["e"] == "begin")
         self._log_offset = next(begun, self._log_offset)
+        if any(event["e"] == "ready" and event["options"].get("uncaptured") for event in events):
+            self._shown_up_to = self._log.stat().st_size
         return events
+
+    def new_output(self) -> str:
+        """Under `-s`, the whole lines printed since the last call, or all once it has ended."""
+        if self._shown_up_to is None:
+            return ""
+        has_ended, data = self.exit_code is not None, read_file(str(self._log), self._shown_up_to)
+        data = data if has_ended else data[: data.rfind(b"\n") + 1]
+        self._shown_up_to += len(data)
+        return masked(data.decode(errors="replace"), self._logs.secrets)
 
     def signal(self, kind: SignalKind) -> None:
         if kind == "stacks":

@@ -45,6 +45,7 @@ class Supervisor:
         self._jobs = facts.jobs
         self._logs = facts.logs
         self._deadline = facts.options.deadline
+        self._is_experiment = facts.options.is_experiment
         self._system = system
         self._inbox = inbox
         self._journal = journal
@@ -103,7 +104,9 @@ class Supervisor:
     def _news_of_workers(self) -> Iterator[events.Event]:
         for name, (start, process) in list(self._processes.items()):
             code = process.exit_code  # first, so that no last event is missed
-            for event in process.new_events():
+            news = process.new_events()
+            self._show_output(process)
+            for event in news:
                 self._journal.add_written(event, start.cell, name)
                 yield events.WorkerSaid(name, event)
             if code is None:
@@ -113,6 +116,13 @@ class Supervisor:
                 yield events.StopRequested(self._why_stop() or "")
             del self._processes[name]
             yield self._launcher.conclude(start, process)
+
+    def _show_output(self, process: WorkerProcess) -> None:
+        """Pass on what a worker prints under `-s`, if no other runs tests beside it."""
+        if (text := process.new_output()).strip() and not self._is_experiment:
+            roles = [start.role for start, _ in self._processes.values()]
+            if roles.count("tests") == 1:
+                self._listener.say(text.removesuffix("\n"))
 
     def _is_disk_full(self) -> bool:
         """Try the disk, since a test can exit with the same code or close the worker's journal."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 from typing import Any
 
@@ -40,6 +41,20 @@ def settings_of(config: pytest.Config) -> str:
 
 def is_measured(early: argparse.Namespace) -> bool:
     return bool(getattr(early, "cov_source", None)) and not early.no_cov
+
+
+def measure_threads() -> None:
+    """Have coverage follow the copies' threads, whatever the project's `concurrency` says."""
+    kind = importlib.import_module("coverage").Coverage
+    start = kind.start
+
+    def start_with_threads(coverage: Any) -> None:
+        concurrency = coverage.get_option("run:concurrency")
+        if concurrency and "thread" not in concurrency:
+            coverage.set_option("run:concurrency", [*concurrency, "thread"])
+        start(coverage)
+
+    kind.start = start_with_threads
 
 
 def divert(early: argparse.Namespace, worker: WorkerConfig) -> None:

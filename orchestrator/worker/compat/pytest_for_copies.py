@@ -5,24 +5,29 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import pytest
+from _pytest.logging import caplog_handler_key, caplog_records_key
+from _pytest.runner import runtestprotocol
 
 __tracebackhide__ = True
 
 Definition = pytest.FixtureDef[Any]
-Maker = Callable[[Definition, Callable[[], object]], object]
+Maker = Callable[[Definition, Callable[[], object], str | None], object]
 
 # What a copy's item never takes over from the item that pytest knows.
 _ITS_OWN = frozenset(
     ("funcargs", "_request", "_instance", "_obj", "_excinfo", "callspec", "stash", "_store")
 ) | {"addfinalizer", "setup", "runtest"}
+_STASH_OF_LOGGING = (caplog_handler_key, caplog_records_key)
+_MODULES_OF_EXPECTATIONS = ("_pytest.raises", "_pytest.recwarn", "_pytest.python_api")
 # Fixtures that serve one caller or change the whole process, by the package that defines them.
 # A suite's own fixture of the same name is another thing.
 _SINGLE_USE = {
-    "_pytest": ("caplog", "pytester", "testdir"),
+    "_pytest": ("caplog", "pytester", "recwarn", "testdir"),
     "pyfakefs": ("fs",),
     "pytest_bdd": ("_pytest_bdd_example",),
     "pytest_benchmark": ("benchmark",),
@@ -47,11 +52,15 @@ _SINGLE_USE_NAMES = frozenset(name for names in _SINGLE_USE.values() for name in
 
 
 def route_fixtures_through(config: pytest.Config, maker: Maker) -> None:
-    """Let `maker` decide where and when each fixture is made. It is given the call that does it."""
+    """Let `maker` decide where and when each fixture is made.
+
+    It is given the call that makes it, and the name of the fixture that asks, if one does.
+    """
     execute = pytest.FixtureDef.execute
 
     def routed(definition: Definition, request: Any) -> object:
-        return maker(definition, functools.partial(execute, definition, request))
+        asker = request._parent_request.fixturename
+        return maker(definition, functools.partial(execute, definition, request), asker)
 
     patch = pytest.MonkeyPatch()
     patch.setattr(pytest.FixtureDef, "execute", routed)
@@ -131,9 +140,11 @@ def twin_of_definition(definition: Definition, function: Callable[[], object] | 
 class _Definitions(dict[str, Sequence[Definition]]):
     """Where a request looks fixtures up. It also answers for those that are asked for by name."""
 
-    def __init__(self, item: pytest.Item, own: Callable[[Definition], Definition]) -> None:
+    def __init__(self, item: pytest.Function, own: Callable[[Definition], Definition]) -> None:
         self._item = item
         self._own = own
+        for name in item._request._arg2fixturedefs:  # plugins read these directly
+            self.get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self and (found := definitions_of(self._item, name)):
@@ -146,18 +157,39 @@ def swap_definitions(item: pytest.Function, own: Callable[[Definition], Definiti
     vars(item._request)["_arg2fixturedefs"] = _Definitions(item, own)
 
 
+def renew_request(item: pytest.Function, parameters: Mapping[str, object]) -> None:
+    """Make an item ready to be set up with these values for its parameters."""
+    if parameters:
+        item.callspec = copy.copy(item.callspec)
+        vars(item.callspec)["params"] = parameters
+    item._initrequest()
+
+
+def forget_instance(item: pytest.Function) -> object:
+    """Have pytest make another `self` on first use. Returns the old one."""
+    return vars(item).pop("_instance", None)
+
+
+def run_unreported(item: pytest.Item, following: pytest.Item) -> list[pytest.TestReport]:
+    """Set a test up, call it and tear it down, and log none of its reports."""
+    return runtestprotocol(item, log=False, nextitem=following)
+
+
+def prepare_teardown(item: pytest.Function) -> None:
+    """Set what a `TestCase` item's teardown expects, though its own `setup` may never be called."""
+    if is_unittest(item) and item.instance is not None:
+        vars(item)["_explicit_tearDown"] = None
+
+
 def twin_of_item(item: pytest.Function, parameters: Mapping[str, object]) -> pytest.Function:
     """A second item for a test that is being set up. It has the fixtures that are made so far."""
     twin = copy.copy(item)
     twin.stash = pytest.Stash()
     twin.stash._storage.update(item.stash._storage)
     vars(twin)["_store"] = twin.stash
-    vars(twin).pop("_instance", None)  # pytest makes another on first use
+    forget_instance(twin)
     vars(twin).pop("_excinfo", None)
-    if parameters:
-        twin.callspec = copy.copy(item.callspec)
-        vars(twin.callspec)["params"] = parameters
-    twin._initrequest()
+    renew_request(twin, parameters)
     twin.funcargs.update(item.funcargs)
     twin._request._fixture_defs.update(item._request._fixture_defs)
     item.session._setupstate.stack[twin] = ([], None)  # pytest's teardown takes it off again
@@ -179,13 +211,63 @@ def is_inherited(note: object) -> bool:
     return note not in _ITS_OWN
 
 
+@functools.cache
+def _noting_reads(kind: type) -> type:
+    def note(item: object, name: str) -> object:
+        object.__getattribute__(item, "_names_read").add(name)
+        return object.__getattribute__(item, name)
+
+    members = {"__getattribute__": note, "__module__": kind.__module__, "_unnoted": kind}
+    return type(kind)(kind.__name__, (kind,), members)
+
+
+def note_reads(item: pytest.Item) -> set[str]:
+    """Gather the names of the attributes that are read from an item, in the set returned."""
+    names: set[str] = set()
+    stop_noting_reads(item)
+    vars(item)["_names_read"] = names
+    item.__class__ = _noting_reads(type(item))
+    return names
+
+
+def stop_noting_reads(item: pytest.Item) -> None:
+    if kind := vars(type(item)).get("_unnoted"):
+        item.__class__ = kind
+        del vars(item)["_names_read"]
+
+
+def differs(twin: pytest.Item, item: pytest.Item, read: Collection[str]) -> bool:
+    """Whether a twin has a note of its own in its stash, or under one of the names `read`."""
+    (own, own_stash), (first, first_stash) = notes_on(twin), notes_on(item)
+    names = {*(own if "__dict__" in read else read)} - {"stash", "_store", "_excinfo", "_obj"}
+    return any(own.get(name) is not first.get(name) for name in names) or any(
+        value is not first_stash.get(key)
+        for key, value in own_stash.items()
+        if key not in _STASH_OF_LOGGING
+    )
+
+
+def is_strict_xpass(report: pytest.TestReport) -> bool:
+    return isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
+
+
+def is_expectation(value: object) -> bool:
+    """Whether this is what `pytest.raises` or `pytest.warns` returns, which serves one `with`."""
+    return type(value).__module__ in _MODULES_OF_EXPECTATIONS and hasattr(type(value), "__enter__")
+
+
+def acts_on_its_own(frame: FrameType) -> bool:
+    """Whether pytest changes the process here for its own ends, and not since a test asks it to."""
+    return frame.f_code is pytest.importorskip.__code__
+
+
 def is_unittest(item: pytest.Item) -> bool:
     """Whether the item is a `TestCase` method, whose `runtest` calls `setUp` and `tearDown`."""
     return hasattr(item, "_addexcinfo")
 
 
-def take_unittest_errors(item: pytest.Item) -> list[BaseException]:
-    return [info.value for info in vars(item).pop("_excinfo", None) or ()]
+def unittest_errors(item: pytest.Item) -> list[BaseException]:
+    return [info.value for info in vars(item).get("_excinfo") or ()]
 
 
 def give_unittest_errors(item: pytest.Item, errors: Sequence[BaseException]) -> None:

@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import types
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -55,18 +56,24 @@ class RunParallel:
         stand_in = functools.cache(_stand_in)  # one for all parameters keeps the scan cached
         for item, test in written.items():
             if test is None:
-                self._plugin._handle_collected_item(item)
+                self._judge(item)
                 continue
             current = item.obj
             item.obj = stand_in(test) if isinstance(test, types.FunctionType) else _stand_in(test)
             try:
-                self._plugin._handle_collected_item(item)
+                self._judge(item)
             finally:
                 item.obj = current
         # The scan's cache would keep alive what tests store on `self`.
         sys.modules[
             f"{PACKAGE}.thread_unsafe_detection"
         ].cached_thread_unsafe_identify.cache_clear()
+
+    def _judge(self, item: pytest.Item) -> None:
+        # Its scan warns when it trips, as on a proxy like `flask.g`, and a filter may raise that.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._plugin._handle_collected_item(item)
 
     def threads_of(self, item: pytest.Item) -> int:
         return int(self._plugin.run_in_parallel.get(item.nodeid, 1))

@@ -5,29 +5,47 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, TypedDict
 
 import pytest
 
-from ...protocol.outcomes import Result
 from ..compat.pytest_for_copies import Definition
 from ..compat.run_parallel import Test
 from ..cuda import driver
 from ..results import COPY_ERRORS
 from .pool import Pool, Task
 from .sharing import for_iteration, separable_in, shared_by_copies
+from .watch import Change
 
 __tracebackhide__ = True
 
 _SWITCH_SECONDS = 1e-6  # so that copies interleave on a build with the GIL too
+_COMPANY_SECONDS = 2  # how long a copy that would change the process waits for the others
+
+
+class Account(TypedDict):
+    """What the copies of a test did, in plain values that can leave a forked process."""
+
+    threads: int
+    why_alone: str
+    is_void: bool
+    # The rest is for a test that failed.
+    note: str  # ends its message
+    details: list[str]
+    fields: dict[str, Any]
+
+
+class OneThreadOnly(BaseException):
+    """Unwinds a copy that was about to do what only one thread may do."""
 
 
 class Copies:
     """Runs a test in several threads at once, and raises the worst that any copy did."""
 
     def __init__(self, item: pytest.Item, threads: int, iterations: int) -> None:
-        self._item = item
+        self.item = item
+        self.twins: list[pytest.Function] = []  # the items of the later copies, if they have any
         self._threads = threads
         self._iterations = iterations
         self._pool: Pool | None = None
@@ -36,6 +54,15 @@ class Copies:
         self._returned: list[object] = []
         self._shared: list[str] = []
         self._separable: list[str] = []
+        self._phase: Literal["set-up", "call", "unwatched"] = "set-up"
+        self._arrival = threading.Condition()
+        self._running: set[int] = set()
+        self._changers: set[int] = set()  # copies that have come to a change of the test's own
+        self._owner: int | None = None  # the one that was let through
+        self._stopped: dict[int | None, Change] = {}
+        self._library_changes: dict[str, None] = {}
+        self._why_alone = ""
+        self.failed_softly = 0  # copies that only a hook's report fails
         self.started = 0  # copies that have begun
         self.is_stuck = False
 
@@ -58,9 +85,78 @@ class Copies:
     def pass_notes_on(self) -> None:
         """Let every copy see what hooks have left on the item. Here they share the item."""
 
+    def twins_that_differ(self, read: Collection[str]) -> list[pytest.Function]:
+        """The twins on which a hook that has `read` these attributes might report otherwise."""
+        return []
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the copies were stopped before any had failed, so the test must run again."""
+        return bool(self._stopped) and not (self._failures() or self.failed_softly)
+
+    def see(self, change: Change) -> None:
+        """Let a change to the process go ahead, go on with one copy, or stop the calling copy."""
+        if self._phase == "unwatched":
+            return
+        if not change.is_the_tests:
+            self._library_changes[change.text] = None
+        elif change.needs_main_thread:
+            self._stop(change)
+        elif self._phase == "set-up":
+            self.go_alone(change.text)
+        elif self._threads > 1 and not self._is_the_only_changer():
+            self._stop(change)
+
+    def see_fixture(self, reason: str) -> None:
+        """Deal with a fixture that serves one caller, and that was asked for by name."""
+        if self._threads == 1:
+            return
+        change = Change(reason, needs_main_thread=self._phase == "call")
+        if change.needs_main_thread and self.index_here() is None:
+            self._stopped.setdefault(None, change)  # a shared fixture asks: see `make_fixture`
+        else:
+            self.see(change)
+
+    def _is_the_only_changer(self) -> bool:
+        """Wait for the other copies, so that none fails from the change before it is stopped.
+
+        If no other comes, the test has left the change to one copy on purpose.
+        """
+        index = self.index_here()
+        assert index is not None
+        with self._arrival:
+            self._changers.add(index)
+            self._arrival.notify_all()
+            if self._owner is None:
+                self._arrival.wait_for(
+                    lambda: len(self._changers) > 1 or self._running == {index}, _COMPANY_SECONDS
+                )
+            if self._changers == {index} and not self._stopped:
+                self._owner = index
+            return self._owner == index
+
+    def _stop(self, change: Change) -> None:
+        index, on_its_way = self.index_here(), sys.exc_info()[1]
+        is_failing = isinstance(on_its_way, (AssertionError, pytest.fail.Exception))
+        if on_its_way and is_failing and index is not None and index not in self._stopped:
+            self._raised.append((index, on_its_way))  # and the change is in a `finally`
+        self._stopped.setdefault(index, change)
+        raise OneThreadOnly(change.text)
+
+    def go_alone(self, reason: str) -> None:
+        """Go on with the first copy alone, while nothing of the test has run twice."""
+        self._threads, self._why_alone = 1, self._why_alone or reason
+        if "num_parallel_threads" in getattr(self.item, "fixturenames", ()):
+            self._stopped.setdefault(None, Change(reason))  # it would wait for the others
+
+    def skip_if_void(self) -> None:
+        if self.is_void:
+            pytest.skip("it will run once")
+
     def call(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Run the test in all copies. pytest calls this on the main thread, in the test's place."""
         self._raised, self._returned = [], []
+        self.skip_if_void()
         try:
             if self._start_threads():
                 self._run_together(test, args, kwargs)
@@ -73,15 +169,17 @@ class Copies:
         self._pool = Pool(self._threads)
         make_current = driver.context_for_threads()
         self._has_context = make_current is not None
-        hook = self._item.ihook.pytest_orchestrator_thread_setup
+        hook = self.item.ihook.pytest_orchestrator_thread_setup
 
         def prepare(index: int) -> None:
             if make_current:
                 make_current()
-            hook(item=self._item, index=index)
+            hook(item=self.item, index=index)
 
         if make_current or hook.get_hookimpls():
+            self._phase = "unwatched"
             self._in_all(prepare)
+            self._phase = "set-up"
         return not self._raised
 
     def _in_all(self, function: Callable[[int], object]) -> None:
@@ -95,7 +193,17 @@ class Copies:
         self.pool.wait(lambda: all(task.is_done for task in tasks))
 
     def _run_together(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        start = threading.Barrier(self._threads)
+        self._run_iterations(test, args, kwargs)
+        changes = list(self._stopped.values())
+        if self.is_void and self._owner is None and all(own.is_before_body for own in changes):
+            self._stopped.clear()
+            self.go_alone(changes[0].text)
+            if not self._stopped:
+                self._raised, self._returned = [], []
+                self._run_iterations(test, args, kwargs)
+
+    def _run_iterations(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        start = threading.Barrier(self._threads, lambda: self._running.update(range(self._threads)))
 
         def run_copy(index: int) -> None:
             for iteration in range(self._iterations):
@@ -107,14 +215,20 @@ class Copies:
                     self._returned.append(test(*args, **own))
                 except BaseException as error:
                     self.pool.exit_if_forked(error)
-                    self._raised.append((index, error))
+                    if index not in self._stopped:
+                        self._raised.append((index, error))
                 self.pool.exit_if_forked(None)
+                with self._arrival:
+                    self._running.discard(index)
+                    self._arrival.notify_all()
 
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
+        self._phase = "call"
         try:
             self._in_all(run_copy)
         finally:
+            self._phase = "unwatched"
             sys.setswitchinterval(interval)
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
@@ -124,6 +238,7 @@ class Copies:
         return own
 
     def _verdict(self) -> object:
+        self.skip_if_void()
         if self._raised:
             raise self._worst_error()
         expected = self._threads * self._iterations
@@ -132,14 +247,14 @@ class Copies:
         return next((value for value in self._returned if value is not None), None)
 
     def _worst_error(self) -> BaseException:
-        self._item.stash[COPY_ERRORS] = [error for _, error in self._failures()]
-        self._note_what_is_shared()
+        self.item.stash[COPY_ERRORS] = [error for _, error in self._failures()]
+        self.note_what_is_shared()
         return max((error for _, error in self._raised), key=self._severity)
 
-    def _note_what_is_shared(self) -> None:
+    def note_what_is_shared(self) -> None:
         """Note what the copies share, before a teardown takes the test's instance away."""
-        self._shared = shared_by_copies(self._item, is_per_thread=False)
-        self._separable = separable_in(self._item)
+        self._shared = shared_by_copies(self.item, is_per_thread=False)
+        self._separable = separable_in(self.item)
 
     def _failures(self) -> list[tuple[int, BaseException]]:
         return [(index, error) for index, error in self._raised if self._severity(error) > 1]
@@ -151,13 +266,15 @@ class Copies:
             return 0
         if isinstance(error, pytest.xfail.Exception):
             return 1
-        marker = self._item.get_closest_marker("xfail")
+        marker = self.item.get_closest_marker("xfail")
         excused = marker.kwargs.get("raises") if marker else None
         return 2 if isinstance(excused, (type, tuple)) and isinstance(error, excused) else 3
 
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
         """Make a shared fixture that a copy asks for by name, on the main thread."""
         value = self.pool.on_main(make)
+        if None in self._stopped:
+            self._stop(self._stopped[None])
         if not self._has_context:  # the fixture may have made the first one
             make_current = self.pool.on_main(driver.context_for_threads)
             if callable(make_current):
@@ -172,27 +289,36 @@ class Copies:
         """Drop the test's frames and values, since fixtures of wider scope may keep this object."""
         self._raised, self._returned = [], []
 
-    def describe(self, result: Result) -> None:
-        """Add to a test's result what its copies did."""
-        result["threads"] = self.started
-        failed = len({index for index, _ in self._failures()})
-        if failed and result["outcome"] == "failed":
-            tally = f"{failed} of {self.started} copies failed"
-            add_note(result, tally)
-            result["details"] += f"\n\n{tally}."
-            result["failed_copies"] = failed
-            result["shared_fixtures"] = self._shared
-            result["separable_fixtures"] = self._separable
-            if self._shared:
-                result["details"] += f" They share {', '.join(self._shared)}."
+    def account(self) -> Account:
+        stop = next((change.text for change in self._stopped.values()), "")
+        account = Account(
+            threads=min(self.started, self._threads),
+            why_alone=self._why_alone or stop,
+            is_void=self.is_void,
+            note="",
+            details=[],
+            fields={},
+        )
+        failed = len({index for index, _ in self._failures()}) or self.failed_softly
+        if failed and self._threads > 1:
+            account["note"] = text = f"{failed} of {self.started} copies failed"
+            account["fields"].update(
+                failed_copies=failed,
+                shared_fixtures=self._shared,
+                separable_fixtures=self._separable,
+            )
+            text += f". They share {', '.join(self._shared)}." if self._shared else "."
             if self._separable:
-                result["details"] += (
+                text += (
                     ' With fixtures = "per-thread" in the matrix, each copy has its own '
                     f"{', '.join(self._separable)}."
                 )
-
-
-def add_note(result: Result, note: str) -> None:
-    """End a failure's message with a note on its copies, and keep the bare error beside it."""
-    result.setdefault("error", result["message"])
-    result["message"] += f" ({note})"
+            account["details"].append(text)
+        if stop:
+            account["details"].append(f"A copy had failed before the test was stopped: it {stop}.")
+        if changes := list(self._library_changes)[:3]:
+            account["details"].append(
+                f"The copies share the process, and code outside the tests {', and '.join(changes)}"
+                ". If that is meant, mark the test thread_unsafe, or give it threads = 1."
+            )
+        return account

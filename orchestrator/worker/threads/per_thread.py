@@ -8,19 +8,19 @@ The first copy has the item that hooks see, and each of the others a twin of it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from contextvars import Context, copy_context
+from typing import Any, cast
 
 import pytest
 
-from ...protocol.outcomes import FAILING, Result
 from ..compat import pytest_for_copies as internals
 from ..compat import run_parallel
 from ..compat.pytest_for_copies import Definition
 from ..compat.run_parallel import Test
-from .copies import Copies, add_note
+from .copies import Account, Copies
 from .pool import Task
-from .sharing import can_be_per_thread, for_iteration, own_parameters, shared_by_copies
+from .sharing import can_be_per_thread, own_parameters, shared_by_copies
 from .turns import CLOCK, Step, Turns
 
 __tracebackhide__ = True
@@ -33,8 +33,8 @@ Finalizer = Callable[[], object]
 class PerThreadCopies(Copies):
     """Takes over an item's `setup`, and has its finalizers run in the threads that added them."""
 
-    def __init__(self, item: pytest.Function, threads: int, iterations: int) -> None:
-        super().__init__(item, threads, iterations)
+    def __init__(self, item: pytest.Function, threads: int) -> None:
+        super().__init__(item, threads, iterations=1)
         self._items = [item]
         self._turns = Turns()
         self._own_definitions: set[Definition] = set()
@@ -52,6 +52,7 @@ class PerThreadCopies(Copies):
 
     def _set_up(self) -> None:
         item = self._items[0]
+        internals.prepare_teardown(item)
         for name in item.fixturenames:
             definitions = internals.definitions_of(item, name)
             if definitions and not can_be_per_thread(item, definitions[-1]):
@@ -66,18 +67,36 @@ class PerThreadCopies(Copies):
         try:
             if not self._start_threads():
                 raise self._worst_error()
-            for index, own in enumerate(self._items):
-                self.started = index + 1
-                task = self.pool.submit(index, functools.partial(type(item).setup, own))
-                self._wait_for([task])
-                if task.error is not None:
-                    self._failed_set_up = self._turns.failed
-                    raise task.error
+            while self.started < self._threads:
+                self._set_up_next_copy()
+            context = self.pool.submit(0, copy_context)
+            self._wait_for([context])
+            self.pool.show_to_hooks(cast(Context, context.result()))
+            self.twins = self._items[1:]
         finally:
+            self._phase = "unwatched"
             self.remember_notes()
 
+    def _set_up_next_copy(self) -> None:
+        index, own = self.started, self._items[self.started]
+        self.started += 1
+        task = self.pool.submit(index, functools.partial(type(own).setup, own))
+        self._wait_for([task])
+        error, step = None if index in self._stopped else task.error, self._turns.failed
+        if error is not None and not self._goes_alone_after(error, index, str(step or "set-up")):
+            self._stopped.clear()
+            self._failed_set_up = step
+            raise error
+        self.skip_if_void()
+
+    def _goes_alone_after(self, error: BaseException, index: int, step: str) -> bool:
+        """A later copy that skips, as on a busy device, must not keep the first from running."""
+        if is_skip := index > 0 and self._severity(error) <= 1:
+            self.go_alone(f"{step} skipped a second copy")
+        return is_skip
+
     def _own_definition(self, index: int, definition: Definition) -> Definition:
-        if not can_be_per_thread(self._item, definition):
+        if not can_be_per_thread(self.item, definition):
             return definition
         is_index = internals.package_of(definition) == run_parallel.PACKAGE
         twin = internals.twin_of_definition(definition, (lambda: index) if is_index else None)
@@ -107,18 +126,24 @@ class PerThreadCopies(Copies):
 
     def remember_notes(self) -> None:
         """Note what is on the item by now, so that only later additions go to the twins."""
-        self._notes = [dict(notes) for notes in internals.notes_on(self._item)]
+        self._notes = [dict(notes) for notes in internals.notes_on(self.item)]
 
     def pass_notes_on(self) -> None:
         """Give the twins what hooks have since left on the item, such as a phase's report."""
         for place, before in enumerate(self._notes):
             fresh = {
                 key: value
-                for key, value in internals.notes_on(self._item)[place].items()
+                for key, value in internals.notes_on(self.item)[place].items()
                 if internals.is_inherited(key) and (key not in before or before[key] is not value)
             }
             for twin in self._items[1:]:
                 internals.notes_on(twin)[place].update(fresh)
+
+    def twins_that_differ(self, read: Collection[str]) -> list[pytest.Function]:
+        self.pass_notes_on()
+        self.remember_notes()
+        running = self.twins[: self._threads - 1]
+        return [twin for twin in running if internals.differs(twin, self.item, read)]
 
     def call(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         self._raised, self._returned = [], []
@@ -131,16 +156,13 @@ class PerThreadCopies(Copies):
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
         first, own = self._items[0].funcargs, self._items[index].funcargs
-        swapped = {
+        return {
             name: own[name] if name in own and value is first.get(name) else value
             for name, value in kwargs.items()
         }
-        # The test and its fixtures must see one `tmp_path`, unless iterations need several.
-        folder = f"iteration_{iteration}" if self._iterations > 1 else None
-        return for_iteration(swapped, iteration, folder)
 
-    def _note_what_is_shared(self) -> None:
-        self._shared = shared_by_copies(self._item, is_per_thread=True)
+    def note_what_is_shared(self) -> None:
+        self._shared = shared_by_copies(self.item, is_per_thread=True)
 
     def _add_finalizer(self, finalizer: Finalizer) -> None:
         index = self.index_here()
@@ -148,7 +170,7 @@ class PerThreadCopies(Copies):
             self._put_off.append((index, finalizer))
         else:
             pytest.Item.addfinalizer(
-                self._item, functools.partial(self._finalize_or_put_off, index, finalizer)
+                self.item, functools.partial(self._finalize_or_put_off, index, finalizer)
             )
 
     def _finalize_or_put_off(self, index: int | None, finalizer: Finalizer) -> None:
@@ -164,7 +186,7 @@ class PerThreadCopies(Copies):
         else:
             task = self.pool.submit(index, finalizer)
             self._wait_for([task])
-        if task.error is not None:
+        if task.error is not None and (index or 0) < self._threads:  # else that copy never ran
             # One fault in every copy is one error, not a group of four.
             copies = self._teardown_errors.setdefault(_kind_of(task.error), set())
             is_news = not copies or index in copies
@@ -178,38 +200,37 @@ class PerThreadCopies(Copies):
             if self._pool and self._turns.is_given_up:
                 end = CLOCK[0]() + _GRACE_SECONDS
                 busy = self.pool.is_busy
-                self._wait(lambda: CLOCK[0]() > end or not any(map(busy, range(self._threads))))
+                self._wait(lambda: CLOCK[0]() > end or not any(map(busy, range(self.pool.size))))
                 while self._put_off:
                     self._finalize(*self._put_off.pop())
         finally:
             self.close()
 
-    def close(self) -> None:
-        super().close()
-        self._notes = []
+    def forget(self) -> None:
+        super().forget()
+        self._notes, self.twins = [], []
         if not self.is_stuck:
             for own in self._items:
                 vars(own).pop("addfinalizer", None)
             for twin in self._items[1:]:
                 internals.release_twin(twin)
 
-    def describe(self, result: Result) -> None:
-        super().describe(result)
-        if result["outcome"] not in FAILING:
-            return
+    def account(self) -> Account:
+        account = super().account()
         if (blamed := self._turns.blocked or self._failed_set_up) and blamed.fixture:
-            result["blamed_fixture"] = blamed.fixture
+            account["fields"]["blamed_fixture"] = blamed.fixture
+        if self._turns.blocked:
+            account["fields"]["blocked_on"] = str(self._turns.blocked)
         if step := self._failed_set_up:
-            where = f"{step} failed in copy {step.copy + 1} of {self._threads}"
-            add_note(result, where)
-            result["details"] += f"\n\nThe set-up of {where}."
-            if step.copy:
-                result["details"] += f" Perhaps it cannot exist twice. {step.advice()}"
+            account["note"] = f"{step} failed in copy {step.copy + 1} of {self.pool.size}"
+            advice = f" Perhaps it cannot exist twice. {step.advice()}" if step.copy else ""
+            account["details"].append(f"The set-up of {account['note']}.{advice}")
         failed = {index for copies in self._teardown_errors.values() for index in copies} - {None}
         if failed:
-            result["details"] += (
-                f"\n\nThe teardown failed in {len(failed)} of {self.started} copies."
+            account["details"].append(
+                f"The teardown failed in {len(failed)} of {self.started} copies."
             )
+        return account
 
 
 def _kind_of(error: BaseException) -> tuple[type, str]:
@@ -228,8 +249,8 @@ class UnittestCopies(PerThreadCopies):
     the real method with them, and waits for its turn to leave.
     """
 
-    def __init__(self, item: pytest.Function, threads: int, iterations: int) -> None:
-        super().__init__(item, threads, iterations)
+    def __init__(self, item: pytest.Function, threads: int) -> None:
+        super().__init__(item, threads)
         self._waiting: set[int] = set()
 
     def stand_ins(self, phase: str) -> dict[str, Callable[[], None]]:
@@ -240,16 +261,23 @@ class UnittestCopies(PerThreadCopies):
     def _run_test_cases(self, test: Test) -> None:
         self._raised, self._returned = [], []
         self.pass_notes_on()
-        item, tasks = self._items[0], []
+        item = self._items[0]
+        tasks: list[Task] = []
         method = item.obj
         try:
-            for index in range(self._threads):
+            self._phase = "set-up"
+            while (index := len(tasks)) < self._threads:
                 tasks.append(self._enter(index, method))
-                if index not in self._waiting:
+                errors = internals.unittest_errors(self._items[index])
+                if index not in self._waiting and not (
+                    errors and self._goes_alone_after(errors[0], index, "setUp")
+                ):
                     break
             else:
-                self._run_together(test, (), {})
+                if not self._stopped:
+                    self._run_together(test, (), {})
         finally:
+            self._phase = "unwatched"
             try:
                 for index, task in reversed(list(enumerate(tasks))):
                     self._leave(index, task)
@@ -290,15 +318,19 @@ class UnittestCopies(PerThreadCopies):
 
     def _gather(self, tasks: list[Task]) -> None:
         """Hand pytest the worst of unittest's results for the copies, and a `tearDown` error."""
-        self._raised, later = [], []
+        raised, later = [], []
         for index, task in enumerate(tasks):
-            errors = internals.take_unittest_errors(self._items[index])
+            errors = internals.unittest_errors(self._items[index])
+            internals.give_unittest_errors(self._items[index], [])
             if task.error is not None:
                 errors.append(task.error)
-            self._raised += [(index, error) for error in errors[:1]]
-            later += errors[1:]
-        if self._raised:
-            internals.give_unittest_errors(self._item, [self._worst_error(), *later[:1]])
+            if index < self._threads:
+                raised += [(index, error) for error in errors[:1]]
+                later += errors[1:]
+        if not self._stopped:  # else unittest has seen only half a test
+            self._raised = raised
+        if self._raised and not self.is_void:
+            internals.give_unittest_errors(self.item, [self._worst_error(), *later[:1]])
         else:
             self._verdict()
 
@@ -307,4 +339,4 @@ def copies_for(item: pytest.Item, threads: int, iterations: int, is_per_thread: 
     if not is_per_thread or not isinstance(item, pytest.Function):
         return Copies(item, threads, iterations)
     kind = UnittestCopies if internals.is_unittest(item) else PerThreadCopies
-    return kind(item, threads, iterations)
+    return kind(item, threads)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, cast
 
 import pytest
 
 from ...protocol.choices import Fixtures
 from ...protocol.messages import AboutTest
-from ...protocol.outcomes import Result
+from ...protocol.outcomes import FAILING, Result
 from ..compat import pytest_for_copies as internals
 from ..compat.run_parallel import RunParallel, Test
+from ..registering import HooksOf
 from ..results import COPY_ERRORS
-from . import run_once, sharing
+from . import run_once, sharing, turns
+from .reporting import FRESH_ITERATIONS, Reporting
 
 if TYPE_CHECKING:
-    from .copies import Copies
+    from .copies import Account, Copies
 
 __tracebackhide__ = True
 
@@ -49,28 +51,46 @@ class Threads:
     def __init__(self, link: Configured) -> None:
         self._settings = link.config
         self._is_threaded = self._settings["threads"] > 1
-        self._is_per_thread = self._is_threaded and self._settings["fixtures"] == "per-thread"
-        self._copies: Copies | None = None
+        self._has_own_fixtures = self._settings["fixtures"] == "per-thread"
+        self._is_per_thread = self._is_threaded and self._has_own_fixtures
+        self.copies: Copies | None = None  # of the running test
+        self._reporting: Reporting | None = None
+        self._blocking: set[str] = set()  # steps of a set-up that cannot exist twice
         self._run_parallel: RunParallel
         self.has_stuck_threads = False
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         self._run_parallel = RunParallel(config)
+        if self._is_threaded or (self._has_own_fixtures and self._settings["iterations"] > 1):
+            self._reporting = Reporting(self)
+            config.pluginmanager.register(HooksOf(self._reporting))
         if self._is_threaded:
             from .per_thread import copies_for  # a worker with one thread starts faster without it
+            from .watch import Watch
 
             self._copies_for = copies_for
+            self._watch = Watch(config, self._copies_here)
+            self._unsafe = self._run_parallel.unsafe_fixtures
             config.pluginmanager.register(_FirstToSee(self._note_as_written))
             config.pluginmanager.register(_AroundPhases(self))
             internals.route_fixtures_through(config, self._make_fixture)
             internals.lock_temporary_folders(config)
 
-    def _make_fixture(self, definition: internals.Definition, make: Callable[[], object]) -> object:
-        copies = self._copies
-        if copies and copies.index_here() is not None:
-            return copies.make_fixture(definition, make)
-        return make()
+    def _copies_here(self) -> Copies | None:
+        """The running test's copies, if the calling thread is one of them."""
+        copies = self.copies
+        return copies if copies and copies.index_here() is not None else None
+
+    def _make_fixture(
+        self, definition: internals.Definition, make: Callable[[], object], asker: str | None
+    ) -> object:
+        if copies := self.copies:
+            name = definition.argname
+            if name in self._unsafe or internals.is_single_use(copies.item, name):
+                copies.see_fixture(run_once.uses_fixture(name, asker))
+        copies = self._copies_here()
+        return copies.make_fixture(definition, make) if copies else make()
 
     def _note_as_written(self, item: Any) -> None:
         if callable(getattr(item, "obj", None)):
@@ -88,7 +108,7 @@ class Threads:
 
         @functools.wraps(function)
         def on_own(instance: object, /, *args: Any, **kwargs: Any) -> object:
-            own = self._copies.instance_here() if self._copies else None
+            own = self.copies.instance_here() if self.copies else None
             return function(instance if own is None else own, *args, **kwargs)
 
         vars(on_own)["as_written"] = method
@@ -102,12 +122,12 @@ class Threads:
         for item in items:
             if _THREADS in item.stash:
                 item.obj = self._with_copies(item, item.obj)
+                self._plan_fresh_iterations(item)
             else:
                 self._keep_on_main_thread(item)
 
     def _decide(self, items: list[Any]) -> None:
         written: dict[Any, Test | None] = {}
-        unsafe = self._run_parallel.unsafe_fixtures
         for item in items:
             if _AS_WRITTEN not in item.stash and isinstance(item, pytest.Function):
                 self._note_as_written(item)  # a hook has made this item
@@ -115,7 +135,8 @@ class Threads:
             if test is not None:
                 del item.stash[_AS_WRITTEN]
                 reason = run_once.why_not_repeated(item, test, item.obj)
-                if reason := reason or run_once.why_not_copied(item, test, unsafe):
+                reason = reason or run_once.why_not_copied(item, self._unsafe)
+                if reason and not item.get_closest_marker("thread_unsafe"):
                     item.add_marker(pytest.mark.thread_unsafe(reason=reason))
         self._run_parallel.decide(written)
         for item, test in written.items():
@@ -135,66 +156,117 @@ class Threads:
         iterations = self._iterations(item)
         self._run_parallel.override_markers(item, iterations)
         repeats = iterations > 1 and isinstance(item, pytest.Function)
-        if repeats and not run_once.why_not_repeated(item, item.obj, item.obj):
+        repeats = repeats and not run_once.why_not_repeated(item, item.obj, item.obj)
+        if repeats and not self._plan_fresh_iterations(item):
             item.obj = _repeated(item.obj, iterations)
+
+    def _plan_fresh_iterations(self, item: pytest.Item) -> bool:
+        is_fresh = self._has_own_fixtures and isinstance(item, pytest.Function)
+        if is_fresh and self._iterations(item) > 1:
+            item.stash[FRESH_ITERATIONS] = self._iterations(item)
+        return is_fresh
+
+    def begin_iteration(self, item: Any, index: int, parameters: Mapping[str, object]) -> None:
+        """Give a test that is about to be set up again its own `self` and parameters."""
+        if index and (_THREADS in item.stash or inspect.ismethod(item.obj)):
+            method, old = item.obj, internals.forget_instance(item)
+            if inspect.ismethod(method) and method.__self__ is old:
+                item.obj = types.MethodType(method.__func__, item.instance)
+        internals.renew_request(item, parameters)
+        if "iteration_index" in item.fixturenames:
+            item.funcargs["iteration_index"] = index
+
+    def run_once(self, item: pytest.Item, reason: str) -> None:
+        """Take the copies from a test that was seen to do what only one thread may do."""
+        if _THREADS in item.stash:
+            del item.stash[_THREADS]
+            item.stash[_WHY_ONE_THREAD] = reason
+            item.add_marker(pytest.mark.parallel_threads(1))
+            self._keep_on_main_thread(item)
+
+    def avoid(self, blocking: Iterable[str]) -> None:
+        """Run each test once whose set-up has one of these steps, which cannot exist twice."""
+        self._blocking.update(blocking)
 
     def _with_copies(self, item: Any, test: Test) -> Test:
         @functools.wraps(test)
         def with_copies(*args: Any, **kwargs: Any) -> object:
-            assert self._copies is not None
-            if self._copies.index_here() is not None:  # from `UnittestCopies`
+            if not self.copies or self._copies_here():  # it runs once, or `UnittestCopies` calls
                 return test(*args, **kwargs)
-            return self._copies.call(test, args, kwargs)
+            return self.copies.call(test, args, kwargs)
 
         return with_copies
 
     def set_up(self, item: Any) -> Generator[None]:
-        self.end_copies(item)  # of an earlier attempt, where a plugin runs the test again
+        if self.copies:  # of an earlier iteration, or a plugin runs the test again
+            self.copies.skip_if_void()
+            self._end_copies(item)
+        self._watch.cover_new_modules()
         threads, iterations = item.stash[_THREADS], self._iterations(item)
-        self._copies = self._copies_for(item, threads, iterations, self._is_per_thread)
-        return (yield from _with_methods(item, self._copies.stand_ins("setup")))
+        self.copies = self._copies_for(item, threads, iterations, self._is_per_thread)
+        return (yield from _with_methods(item, self.copies.stand_ins("setup")))
 
     def call(self, item: Any) -> Generator[None]:
         if inspect.ismethod(item.obj):  # a plugin that reruns a method gets it afresh
             item.obj = self._with_copies(item, self._on_own_instance(item))
-        stand_ins = self._copies.stand_ins("call") if self._copies else {}
+        stand_ins = self.copies.stand_ins("call") if self.copies else {}
         return (yield from _with_methods(item, stand_ins))
 
     def tear_down(self) -> None:
-        if self._copies:
-            self._copies.pass_notes_on()
+        if self.copies:
+            self.copies.pass_notes_on()
 
-    def end_copies(self, item: pytest.Item) -> Copies | None:
-        copies, self._copies = self._copies, None
-        if copies:
-            copies.close()
-            self.has_stuck_threads |= copies.is_stuck
+    def _end_copies(self, item: pytest.Item) -> Account | None:
+        copies, self.copies = self.copies, None
         if COPY_ERRORS in item.stash:
             del item.stash[COPY_ERRORS]
-        return copies
+        if not copies:
+            return None
+        copies.close()
+        self.has_stuck_threads |= copies.is_stuck
+        account = copies.account()
+        copies.forget()
+        return account
+
+    def end(self, item: pytest.Item) -> Account | None:
+        """Let go of a test's copies, and return what they did."""
+        account = self._end_copies(item)
+        if self._reporting and self._reporting.account:
+            account, self._reporting.account = self._reporting.account, None
+        if account and account["is_void"]:
+            self.run_once(item, account["why_alone"])
+        return account
 
     def plan(self, item: pytest.Item) -> AboutTest:
-        """What the supervisor should say of this test's threads if the process dies in it."""
+        """Settle a test's threads, and return what to say of them if the process dies in it."""
+        if self._blocking:
+            steps = [*map(turns.fixture_step, getattr(item, "fixturenames", ()))]
+            steps.append(turns.setup_of(getattr(item, "cls", None)))
+            for step in self._blocking.intersection(steps):
+                self.run_once(item, f"{step} cannot exist twice")
         if _THREADS not in item.stash:
             return {}
         shared = sharing.shared_by_copies(item, self._is_per_thread)
         return {"threads": item.stash[_THREADS], "shared_fixtures": shared}
 
-    def describe(self, item: pytest.Item, result: Result) -> None:
-        """Add what the copies did to the result, and let go of them."""
-        copies = self.end_copies(item)
-        if copies and copies.started:
-            copies.describe(result)
-            copies.forget()
-        else:
-            result["threads"] = 1
+    def describe(self, item: pytest.Item, account: Account | None, result: Result) -> None:
+        """Add what the copies did to the result."""
+        result["threads"] = max(1, account["threads"]) if account else 1
         if self._is_threaded and result["threads"] == 1:
-            reason = item.stash.get(_WHY_ONE_THREAD, "ended before its body ran")
-            result["single_thread_reason"] = reason
-            if _WHY_ONE_THREAD not in item.stash:
+            reason = account["why_alone"] if account else item.stash.get(_WHY_ONE_THREAD, "")
+            result["single_thread_reason"] = reason or "ended before its body ran"
+            if not reason:
                 result["ended_early"] = True
-        if copies and (used := sharing.fixtures_used(item)):
+        if account and (used := sharing.fixtures_used(item)):
             result["uses"] = used
+        if account and result["outcome"] in FAILING:
+            result.update(cast(Result, account["fields"]))
+            result["details"] = "\n\n".join([result["details"], *account["details"]])
+            if account["note"]:
+                result["error"] = result["message"]
+                result["message"] += f" ({account['note']})"
+            if "blocked_on" in result:
+                self.avoid([result["blocked_on"]])
 
 
 def _with_methods(item: pytest.Item, methods: Mapping[str, object]) -> Generator[None]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from os import _exit, getpid  # bound now, because tests patch `os`
 from queue import Empty, SimpleQueue
+
+from .context import Follower
 
 __tracebackhide__ = True
 
@@ -46,6 +49,8 @@ class Pool:
         self._inboxes: list[SimpleQueue[Task | None]] = [SimpleQueue() for _ in range(size)]
         self._for_main: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished: list[list[Task]] = [[] for _ in range(size)]
+        self._followers = [Follower() for _ in range(size)]
+        self._main_follower = Follower()
         self._own = threading.local()
         self._threads: list[threading.Thread] = []
         try:
@@ -81,13 +86,26 @@ class Pool:
             _exit(code if isinstance(code, int) else int(code is not None))
 
     def submit(self, index: int, function: Callable[[], object]) -> Task:
-        task = Task(function)
+        context = copy_context()
+
+        def in_step() -> object:
+            self._followers[index].follow(context)
+            return function()
+
+        task = Task(in_step)
         self._unfinished[index] = [
             earlier for earlier in self._unfinished[index] if not earlier.is_done
         ]
         self._unfinished[index].append(task)
         self._inboxes[index].put(task)
         return task
+
+    def show_to_hooks(self, context: Context) -> None:
+        """Give the main thread a copy's context variables, so that hooks build on its fixtures'."""
+        self._main_follower.start_from_here()
+        self._main_follower.follow(context)
+        for follower in self._followers:
+            follower.start_from_here()
 
     def is_busy(self, index: int) -> bool:
         return not all(task.is_done for task in self._unfinished[index])
@@ -107,18 +125,19 @@ class Pool:
     def on_main(self, function: Callable[[], object]) -> object:
         """Have the main thread make a call for the calling copy, and return its result."""
         task = Task(function)
-        finished: SimpleQueue[None] = SimpleQueue()
+        finished: SimpleQueue[Context] = SimpleQueue()
 
         def work() -> None:
             task.run()
-            finished.put(None)
+            finished.put(copy_context())
 
         self._for_main.put(work)
-        finished.get()
+        self._followers[self._own.index].follow(finished.get())
         return task.result()
 
     def close(self) -> bool:
         """End the threads. Returns whether all of them could be ended."""
+        self._main_follower.undo()
         threads, self._threads = self._threads, []
         is_stuck = [self.is_busy(index) for index in range(len(threads))]
         for index, thread in enumerate(threads):

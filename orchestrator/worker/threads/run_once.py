@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import pytest
 
-from ..compat.pytest_for_copies import definitions_of, is_single_use, parameters_of
+from ..compat.pytest_for_copies import arguments_of, definitions_of, is_single_use
 
 
 def is_coroutine(test: Any) -> bool:
@@ -22,35 +22,28 @@ def why_not_repeated(item: pytest.Item, written: Any, current: Any) -> str | Non
         return "is a coroutine"
     if hasattr(getattr(item, "cls", None), "asyncSetUp"):
         return "runs in an event loop"
-    names = getattr(_code_of(written), "co_names", ())
+    names = getattr(getattr(inspect.unwrap(written), "__code__", None), "co_names", ())
     if "subtests" in getattr(item, "fixturenames", ()) or "subTest" in names:
         return "uses subtests, which report through shared state"
     return None
 
 
-def why_not_copied(item: pytest.Item, written: Any, unsafe: Collection[str]) -> str | None:
-    """Names a single-use fixture of the test. `unsafe` are those that the plugin knows."""
-    declared = getattr(item, "fixturenames", ())
-    asked_for = list(_asked_for_by_name(item, written)) if "request" in declared else []
-    for name in (*declared, *asked_for):
-        if is_single_use(item, name) or (name in unsafe and name not in declared):
-            return f"uses the fixture {name}, which copies cannot share or each have"
+def why_not_copied(item: pytest.Item, unsafe: Collection[str]) -> str | None:
+    """Name a single-use fixture of the test. `unsafe` are those that the plugin knows."""
+    names = getattr(item, "fixturenames", ())
+    for name in names:
+        if name in unsafe or is_single_use(item, name):
+            askers = (
+                other
+                for other in names
+                if other != name and name not in arguments_of(item)
+                for definition in definitions_of(item, other)
+                if name in definition.argnames
+            )
+            return uses_fixture(name, next(askers, None))
     return None
 
 
-def _asked_for_by_name(item: pytest.Item, written: Any) -> Iterator[str]:
-    """The fixtures that the test's strings name, if it calls `getfixturevalue`, and theirs."""
-    code = _code_of(written)
-    if "getfixturevalue" not in getattr(code, "co_names", ()):
-        return
-    names = [
-        value for value in (*code.co_consts, *parameters_of(item).values()) if type(value) is str
-    ]
-    for name in names:  # grows
-        for definition in definitions_of(item, name):
-            yield name
-            names += [needed for needed in definition.argnames if needed not in names]
-
-
-def _code_of(test: Any) -> Any:
-    return getattr(inspect.unwrap(test), "__code__", None)
+def uses_fixture(name: str, asker: str | None) -> str:
+    through = f" through the fixture {asker}" if asker else ""
+    return f"uses the fixture {name}{through}, which copies cannot share or each have"

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import enum
+import numbers
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +17,7 @@ from ..compat.pytest_for_copies import (
     Definition,
     arguments_of,
     definitions_of,
+    is_expectation,
     is_parameter,
     lasts_one_test,
     package_of,
@@ -24,6 +29,7 @@ from ..compat.pytest_for_copies import (
 _HARMLESS = frozenset(
     ("request", "pytestconfig", "tmp_path", "tmp_path_factory", "tmpdir", "tmpdir_factory")
 ) | {"thread_index", "iteration_index", "num_parallel_threads", "num_iterations"}
+_CONSTANTS = (type(None), str, bytes, range, numbers.Number, enum.Enum, pathlib.PurePath)
 
 
 def can_be_per_thread(item: pytest.Item, definition: Definition) -> bool:
@@ -47,7 +53,20 @@ def fixtures_used(item: pytest.Item) -> list[str]:
 def shared_by_copies(item: pytest.Item, is_per_thread: bool) -> list[str]:
     """The arguments of the test that are one object in all copies, `self` among them."""
     separable = [] if is_per_thread else separable_in(item)
-    return list(dict.fromkeys([*separable, *_fixture_arguments(item, per_thread=False)]))
+    objects = [
+        name
+        for name, value in parameters_of(item).items()
+        if name in arguments_of(item) and _holds_an_object(value)
+    ]
+    return list(dict.fromkeys([*separable, *_fixture_arguments(item, per_thread=False), *objects]))
+
+
+def _holds_an_object(value: Any, depth: int = 4) -> bool:
+    """Whether a parameter has something in it that can change, and that is not copied."""
+    if any(type(value) is kind for kind in (list, tuple, set, frozenset, dict)):
+        members = value.values() if type(value) is dict else value
+        return depth > 0 and any(_holds_an_object(member, depth - 1) for member in members)
+    return not (issubclass(type(value), _CONSTANTS) or callable(value) or is_expectation(value))
 
 
 def separable_in(item: pytest.Item) -> list[str]:
@@ -84,7 +103,7 @@ def for_iteration(kwargs: dict[str, Any], iteration: int, folder: str | None) ->
 
 
 def own_parameters(parameters: Mapping[str, object]) -> dict[str, object]:
-    """Copy the lists, dicts and sets in a test's parameters at any depth, and nothing else.
+    """Copy the lists, dicts, sets and `pytest.raises` or `warns` in parameters, at any depth.
 
     Parameters that were one object still are, since a test may compare them with `is`.
     """
@@ -106,6 +125,9 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         copies[id(value)].update({key: _copied(member, copies) for key, member in value.items()})
     elif type(value) is set:
         copies[id(value)] = set(value)
+    elif is_expectation(value):
+        copies[id(value)] = copy.copy(value)
+        vars(copies[id(value)]).update(_copied(vars(value), copies))
     elif type(value) is tuple:
         members = tuple(_copied(member, copies) for member in value)
         if any(new is not old for new, old in zip(members, value, strict=True)):

@@ -22,6 +22,14 @@ class GivenUp(BaseException):
     """Unwinds a copy that wakes after its test has been failed."""
 
 
+def fixture_step(name: str) -> str:
+    return f"fixture {name!r}"
+
+
+def setup_of(test_case: object) -> str:
+    return f"{getattr(test_case, '__name__', '')}.setUp"
+
+
 class Step(NamedTuple):
     """One piece of a copy's set-up."""
 
@@ -30,7 +38,7 @@ class Step(NamedTuple):
     copy: int
 
     def __str__(self) -> str:
-        return f"fixture {self.fixture!r}" if self.fixture else "setUp"
+        return fixture_step(self.fixture) if self.fixture else setup_of(self.code)
 
     def advice(self) -> str:
         selector = f'uses = ["{self.fixture}"]' if self.fixture else "the class in `paths`"

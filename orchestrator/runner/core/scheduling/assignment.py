@@ -40,7 +40,7 @@ class Assignment:
         self._batch: deque[str] = deque()  # sent, and still without a result
         self._imported: dict[str, Collection[str]] = {}  # each module's ids, as it has them
         self._has_run_a_test = False
-        self._is_tied = False  # what it holds must stay together
+        self.is_tied = False  # what it holds must stay together
         self._only_collects = False
         if is_command:  # its process starts as its one test
             [(self.module, tests, _)] = queue.take_script()
@@ -87,7 +87,7 @@ class Assignment:
         queue, is_fresh = self.queue, self.module is None
         if self.is_scripted:
             return Dismissal("its retry or replay is through")
-        self._is_tied = False
+        self.is_tied = False
         if self._only_collects:
             if not (unit := queue.take_import()):
                 return Dismissal("it has imported other groups' modules, so it runs no test")
@@ -102,7 +102,7 @@ class Assignment:
                 return Dismissal("each module gets a fresh process")
             if unit := queue.take_unit():
                 self._held.extend(unit.steps)
-                self._is_tied = unit.then is not None
+                self.is_tied = unit.then is not None
         return None
 
     def _shared_module(self) -> str | None:
@@ -110,7 +110,7 @@ class Assignment:
 
     @property
     def shares_modules(self) -> bool:
-        return self.queue.group.split == "test" and not (self.is_scripted or self._is_tied)
+        return self.queue.group.split == "test" and not (self.is_scripted or self.is_tied)
 
     def _next_batch(self, module: str) -> Batch | None:
         taken: Sequence[str] = ()
@@ -149,6 +149,10 @@ class Assignment:
             command["failures_left"] = len(self._batch) + 1 if may_retry else failures_left
         if restart_after := self.failures_until_restart(failures):
             command["restart_after"] = restart_after
+        if once := {test: self.queue.once[test] for test in self._batch if test in self.queue.once}:
+            command["once"] = once
+        if self.queue.blocking and not self.is_scripted:
+            command["blocking"] = sorted(self.queue.blocking)
         return command
 
     def imported(
@@ -192,7 +196,7 @@ class Assignment:
     def give_back(self) -> None:
         self.take_back_batch()
         held, self._held = self._held, deque()
-        if self._is_tied and held:
+        if self.is_tied and held:
             self.queue.put_back(Unit.tied(list(held)))
         elif not self.is_scripted:
             for unit in reversed(held):

@@ -50,6 +50,8 @@ class GroupQueue:
         self.has_fewer_queues = has_fewer_queues  # which makes CUDA contexts cheaper
         self.timing = Timing(past, group.isolate)
         self.restarts = RestartPolicy()
+        self.once: dict[str, str] = {}  # tests that were seen to need one thread, and why
+        self.blocking: set[str] = set()  # steps of a set-up that cannot exist twice
         self.is_held_to_one_worker = False  # by a plugin
         self.is_closed = False  # it takes no more work
         self._units: deque[Unit] = deque()

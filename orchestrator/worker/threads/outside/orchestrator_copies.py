@@ -52,10 +52,14 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
     config.pluginmanager.register(config.stash[_COPIES])
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(
+    item: pytest.Item, nextitem: pytest.Item | None
+) -> Generator[None, object, object]:
     try:
-        return (yield)
+        done = yield
     finally:
-        if _COPIES in item.config.stash:
-            item.config.stash[_COPIES].end_copies(item)
+        account = item.config.stash[_COPIES].end(item) if _COPIES in item.config.stash else None
+    if account and account["is_void"]:  # there is no other worker, so it runs once in this one
+        return item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+    return done

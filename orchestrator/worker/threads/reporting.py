@@ -1,0 +1,125 @@
+"""Make one report for each phase of a test out of those of all its copies and iterations.
+
+This surrounds pytest's hooks from outside, since a conftest's wrapper can precede any plugin's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from os import getpid  # bound now, because tests patch `os`
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .. import teardown
+from ..compat import pytest_for_copies as internals
+from .sharing import own_parameters
+
+if TYPE_CHECKING:
+    from .copies import Account
+    from .plugin import Threads
+
+__tracebackhide__ = True
+
+# Where each iteration has its own fixtures, and there are several: how many.
+FRESH_ITERATIONS = pytest.StashKey[int]()
+_ACCOUNT = "orchestrator_copies"
+_XFAILED, _FAILED = 2, 3
+
+
+def _badness(report: pytest.TestReport) -> int:
+    """Rank reports. One failure fulfils a strict xfail, whatever the other runs did."""
+    if report.failed:
+        return 1 if internals.is_strict_xpass(report) else _FAILED
+    return _XFAILED if report.skipped and hasattr(report, "wasxfail") else 0
+
+
+class Reporting:
+    """Runs a test's earlier iterations unreported, and lets the worst report stand for all."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._pid = getpid()
+        self._is_nested = False
+        self._read: set[str] = set()
+        self._earlier: pytest.TestReport | None = None
+        self.account: Account | None = None  # of an earlier iteration, or from a forked process
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        undo = item.config.pluginmanager.add_hookcall_monitoring(self._before, self._after)
+        try:
+            return (yield)
+        finally:
+            undo()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.account = vars(report).get(_ACCOUNT, self.account)
+
+    def _before(self, hook: str, _: object, arguments: Any) -> None:
+        copies = self._threads.copies
+        if hook == "pytest_runtest_setup" and not self._is_nested:
+            self._earlier = self.account = None
+            if FRESH_ITERATIONS in arguments["item"].stash:
+                self._run_earlier_iterations(arguments["item"])
+        elif not copies or arguments.get("item") is not copies.item:
+            return
+        elif hook == "pytest_runtest_makereport" and copies.twins:
+            self._read = internals.note_reads(copies.item)
+        elif hook == "pytest_runtest_teardown" and self._is_void() and getpid() == self._pid:
+            # What wider fixtures say as they end counts, so they must end later.
+            arguments["nextitem"] = teardown.undecided(copies.item, more_of_the_module=True)
+
+    def _is_void(self) -> bool:
+        """Whether the copies were stopped, and nothing had failed by then."""
+        copies, earlier = self._threads.copies, self._earlier
+        has_failed = earlier is not None and _badness(earlier) == _FAILED
+        return bool(copies and copies.is_void) and not has_failed and self.account is None
+
+    def _run_earlier_iterations(self, item: Any) -> None:
+        parameters, last = internals.parameters_of(item), item.stash[FRESH_ITERATIONS] - 1
+        following = teardown.undecided(item, more_of_the_module=True)
+        self._is_nested = True
+        try:
+            for index in range(last):
+                self._threads.begin_iteration(item, index, own_parameters(parameters))
+                reports = internals.run_unreported(item, following)
+                copies, worst = self._threads.copies, max(reports, key=_badness)
+                if _badness(worst) >= _XFAILED:
+                    self._earlier = worst
+                    self.account = copies.account() if copies and worst.failed else None
+                if self._earlier or (copies and (copies.is_void or copies.is_stuck)):
+                    break
+        finally:
+            self._is_nested = False
+            self._threads.begin_iteration(item, last, parameters)
+
+    def _after(self, outcome: Any, hook: str, _: object, arguments: Mapping[str, Any]) -> None:
+        if hook != "pytest_runtest_makereport":
+            return
+        item, copies = arguments["item"], self._threads.copies
+        internals.stop_noting_reads(item)
+        if outcome.exception or (copies and item is not copies.item):
+            return
+        report = outcome.get_result()
+        if self._is_void():
+            report.outcome = "passed" if report.when == "teardown" else "rerun"
+            report.longrepr = None
+            vars(report).pop("wasxfail", None)
+        elif copies and _badness(report) < _FAILED:
+            others = [
+                item.ihook.pytest_runtest_makereport(item=twin, call=arguments["call"])
+                for twin in copies.twins_that_differ(self._read)
+            ]
+            copies.failed_softly += sum(_badness(other) == _FAILED for other in others)
+            report = max([report, *others], key=_badness)
+            if copies.failed_softly:
+                copies.note_what_is_shared()
+        earlier = self._earlier
+        if earlier and report.when in (earlier.when, "teardown"):
+            self._earlier = None
+            if report.when == earlier.when or earlier.failed:
+                report = max(earlier, report, key=_badness)
+        if copies and arguments["call"].when == "teardown" and getpid() != self._pid:
+            vars(report)[_ACCOUNT] = self.account or copies.account()  # under pytest-forked
+        outcome.force_result(report)

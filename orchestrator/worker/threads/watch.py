@@ -1,0 +1,135 @@
+"""See a copy change the whole process just before it does, and tell whose code asked for it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import unittest.mock  # noqa: F401  (a test may import it only as it runs)
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import pytest
+
+from ..compat import pytest_for_copies as internals
+
+__tracebackhide__ = True
+
+_SIGNALS = "sets a signal handler"
+_PATCHES = "patches an object"
+_WARNINGS = "swaps the warning filters"
+_AUDIT_EVENTS = {
+    "os.chdir": "changes the working folder",
+    "os.putenv": "changes os.environ",
+    "os.unsetenv": "changes os.environ",
+    "resource.setrlimit": "changes a resource limit",
+}
+# Where Python has no audit event: the one function that every spelling of a change ends in.
+_FUNCTIONS = {
+    ("_signal", "signal"): _SIGNALS,
+    ("contextlib", "_RedirectStream.__enter__"): "redirects a standard stream",
+    ("warnings", "catch_warnings.__enter__"): _WARNINGS,
+    ("unittest", "TestCase.subTest"): "uses subtests",
+    ("freezegun.api", "_freeze_time.start"): _PATCHES,
+    **{
+        (module, function): _PATCHES
+        for module in ("unittest.mock", "mock.mock")
+        for function in ("_patch.__enter__", "_patch_dict._patch_dict")
+    },
+    **{
+        ("pytest", f"MonkeyPatch.{method}"): "uses monkeypatch"
+        for method in ("setattr", "delattr", "setitem", "delitem", "syspath_prepend")
+    },
+}
+# Code that only does what its caller asks.
+_MIDDLEMEN = sys.stdlib_module_names | {"_orchestrator", "_pytest", "pluggy", "mock", "freezegun"}
+
+
+class Change(NamedTuple):
+    """Something that only one thread may do."""
+
+    text: str  # what is done, and where
+    is_the_tests: bool = True  # and not the library's
+    needs_main_thread: bool = False
+    is_before_body: bool = False  # a decorator does it, so nothing of the test has run
+
+
+class Witness(Protocol):
+    """The copies of the running test."""
+
+    item: pytest.Item
+
+    def see(self, change: Change) -> None: ...
+
+
+class Watch:
+    """Shows each change to `witness_here()`, which is None outside the threads of copies."""
+
+    def __init__(self, config: pytest.Config, witness_here: Callable[[], Witness | None]) -> None:
+        self._witness_here = witness_here
+        self._patch = pytest.MonkeyPatch()
+        self._unwatched = dict(_FUNCTIONS)
+        if getattr(sys.flags, "context_aware_warnings", False):
+            del self._unwatched["warnings", "catch_warnings.__enter__"]
+        config.add_cleanup(self._patch.undo)
+
+        def audit(event: str, _: object) -> None:
+            if event in _AUDIT_EVENTS:
+                self._report(_AUDIT_EVENTS[event])
+
+        sys.addaudithook(audit)
+
+    def cover_new_modules(self) -> None:
+        for module, path in [key for key in self._unwatched if key[0] in sys.modules]:
+            deed = self._unwatched.pop((module, path))
+            kind, _, name = path.rpartition(".")
+            owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
+            if function := getattr(owner, name, None):
+                self._patch.setattr(owner, name, self._watched(function, deed))
+
+    def _watched(self, function: Callable[..., object], deed: str) -> Callable[..., object]:
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> object:
+            self._report(deed)
+            return function(*args, **kwargs)
+
+        return watched
+
+    def _report(self, deed: str) -> None:
+        if not (witness := self._witness_here()):
+            return
+        is_of_suite = _suite_test(witness.item)
+        callers = []
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            file = frame.f_code.co_filename
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _MIDDLEMEN or internals.acts_on_its_own(frame) or is_of_suite(file):
+                callers.append((file, frame.f_lineno))
+            frame = frame.f_back
+        if deed == _PATCHES and not any(is_of_suite(file) for file, _ in callers):
+            witness.see(Change(f"has a decorator or a plugin that {deed}", is_before_body=True))
+        elif callers:
+            file, line = callers[0]
+            text = f"{deed} at {os.path.basename(file)}:{line}"
+            witness.see(Change(text, is_of_suite(file), needs_main_thread=deed == _SIGNALS))
+
+
+@functools.lru_cache(maxsize=1)
+def _suite_test(item: Any) -> Callable[[str], bool]:
+    """Make the test of whether a file is the suite's own. In doubt a file is the library's."""
+    plugins = item.config.pluginmanager.get_plugins()
+    modules = [vars(plugin) for plugin in plugins if isinstance(plugin, ModuleType)]
+    files = {module.get("__file__") for module in modules if module["__package__"] != "_pytest"}
+    code = getattr(inspect.unwrap(item.obj), "__code__", None)
+    files |= {str(item.path), code and code.co_filename}
+    start: Path = item.config.invocation_params.dir
+    folders = tuple(
+        f"{folder}{os.sep}"
+        for folder in item.path.parents
+        if folder.name in ("test", "tests") and not start.is_relative_to(folder)
+    )
+    return lambda file: file in files or file.startswith(folders)

@@ -1,0 +1,337 @@
+"""Copies change the number of threads, and nothing else."""
+
+import pytest
+from harness import FREE_THREADED, PYTHON, posix_only
+
+PER_THREAD = 'fixtures = "per-thread"\n'
+LIBRARY = """
+    import os, signal
+    def listen(): signal.signal(signal.SIGINT, signal.default_int_handler)
+    def remember(value): os.environ["REMEMBERED"] = value
+"""
+HELPERS = """
+    import os
+    def set_zone(): os.environ["ZONE"] = "UTC"
+"""
+ONCE = """
+    import contextlib, io, math, os, signal, threading, unittest, pytest
+    from unittest.mock import patch
+    import helpers, library
+
+    RUNS = []
+    MEETING = threading.Barrier(4)
+
+    @patch.object(math, "erfc")
+    def test_decorator(fake): assert math.erfc is fake
+
+    @patch("math.gamma")
+    class TestPatched(unittest.TestCase):
+        def test_method(self, fake): assert math.gamma is fake
+
+    class TestStarted(unittest.TestCase):
+        def setUp(self):
+            patcher = patch.object(math, "erf")
+            self.fake = patcher.start()
+            self.addCleanup(patcher.stop)
+        def test_set_up(self): assert math.erf is self.fake
+
+    @pytest.fixture
+    def patcher(request): return request.getfixturevalue("monkeypatch")
+
+    def test_through_a_fixture(patcher): patcher.setenv("LEAKED", "1")
+
+    def test_nothing_has_leaked():
+        assert "LEAKED" not in os.environ and math.erfc(0) + math.gamma(1) + math.erf(0) == 2
+
+    def test_one_copy_on_purpose(thread_index):
+        if thread_index == 0: os.environ["ON_PURPOSE"] = "1"
+        MEETING.wait(60)
+
+    def test_signal(num_parallel_threads):
+        RUNS.append(num_parallel_threads)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        assert RUNS == [1]
+
+    def test_helper(): helpers.set_zone()
+
+    def test_fails_once_too():
+        with contextlib.redirect_stdout(io.StringIO()): assert False, "also alone"
+
+    def test_race_before_the_change(thread_index):
+        assert thread_index != 2, "a real race"
+        os.chdir(".")
+
+    def test_race_before_the_clean_up(thread_index):
+        try: assert thread_index != 2, "a real race"
+        finally: os.chdir(".")
+
+    def test_library_signal(): library.listen()
+
+    def test_library_variable(thread_index):
+        library.remember(str(thread_index))
+        MEETING.wait(60)
+        assert os.environ["REMEMBERED"] == str(thread_index)
+"""
+
+
+@pytest.mark.parametrize(("fixtures", "version"), [("per-thread", "9"), ("shared", "8.4")])
+def test_a_test_that_changes_the_process_runs_once_and_a_library_is_not_excused(
+    project, fixtures, version
+):
+    settings = f'fixtures = "{fixtures}"\ndeps = ["pytest=={version}.*", "pytest-asyncio"]'
+    project.matrix(f'{settings}\nafter-failure = "continue"', FREE_THREADED)
+    project.write("pytest.ini", "[pytest]\npythonpath = .")
+    project.write("library.py", LIBRARY)
+    project.write("tests/helpers.py", HELPERS)
+    project.write("tests/test_a.py", ONCE)
+    result = project.run("-j1").expect(1)
+    tests = result.tests
+    if fixtures == "shared":  # where setUp runs once, before the copies
+        assert tests.pop("TestStarted::test_set_up")["outcome"] == "passed"
+    else:
+        assert "patches an object" in tests.pop("TestStarted::test_set_up")["single_thread_reason"]
+    assert {name: (test["outcome"], test["threads"]) for name, test in tests.items()} == {
+        "test_decorator": ("passed", 1),
+        "TestPatched::test_method": ("passed", 1),
+        "test_through_a_fixture": ("passed", 1),
+        "test_nothing_has_leaked": ("passed", 4),
+        "test_one_copy_on_purpose": ("passed", 4),
+        "test_signal": ("passed", 1),
+        "test_helper": ("passed", 1),
+        "test_fails_once_too": ("failed", 1),
+        "test_race_before_the_change": ("failed", 4),
+        "test_race_before_the_clean_up": ("failed", 4),
+        "test_library_signal": ("failed", 4),
+        "test_library_variable": ("failed", 4),
+    }
+    reasons = {name: test.get("single_thread_reason") for name, test in tests.items()}
+    assert reasons["test_signal"].startswith("sets a signal handler at test_a.py:")
+    assert reasons["test_helper"] == "changes os.environ at helpers.py:3"
+    assert "monkeypatch through the fixture patcher" in reasons["test_through_a_fixture"]
+    assert "a real race" in tests["test_race_before_the_clean_up"]["message"]
+    assert "sets a signal handler at library.py:3" in tests["test_library_signal"]["details"]
+    assert "changes os.environ at library.py:4" in tests["test_library_variable"]["details"]
+    assert not any("attempts" in test for test in tests.values())
+    # Only the three that were stopped halfway cost a worker.
+    exits = [worker["exit"] for worker in result.cell["workers"]]
+    assert (exits, result.problems) == (["copies were stopped"] * 3 + ["finished"], "")
+
+
+def test_stopped_copies_hide_no_failure_of_a_wider_fixture_and_exec_runs_them_once(project):
+    project.matrix(f"{PER_THREAD}threads = 4")
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        @pytest.fixture(scope="module")
+        def ledger():
+            yield (entries := [])
+            assert not entries, "left behind"
+        def test_leaves(ledger): ledger.append(1)
+        def test_moves(ledger): os.chdir(".")
+        """,
+    )
+    assert project.run().expect(1).outcomes == {"test_leaves": "error", "test_moves": "passed"}
+    outside = project.cli("exec", f"m-py{PYTHON}-parallel", "--", "pytest", "-k", "moves")
+    assert "1 passed" in outside.expect(0).stdout
+
+
+HOOKS = """
+    import decimal, warnings, pytest
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(item, call):
+        report = yield
+        left = getattr(item, "problems", None) or item.stash.get(KEY, None)
+        if "by_argument" in item.name and call.when == "call":
+            left = item.funcargs["problems"]
+        if left and call.when == "call":
+            report.outcome, report.longrepr = "failed", "softly"
+        return report
+
+    KEY = pytest.StashKey()
+
+    @pytest.fixture
+    def problems(): return []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(item):
+        with warnings.catch_warnings(), decimal.localcontext() as context:
+            if "by_hook" in item.name:
+                warnings.simplefilter("error")
+                context.prec = 3
+            return (yield)
+"""
+NOT_LOST = """
+    import decimal, threading, types, unittest, warnings, pytest
+    from conftest import KEY
+
+    def test_note(request, thread_index): request.node.problems = thread_index == 3
+    def test_stash(request, thread_index): request.node.stash[KEY] = thread_index == 1
+    def test_by_argument(problems, thread_index): problems.extend([1] * (thread_index == 2))
+
+    @pytest.mark.iterations(3)
+    def test_note_in_an_iteration(request, iteration_index, thread_index):
+        request.node.problems = (iteration_index, thread_index) == (1, 2)
+
+    LOCK = threading.Lock()
+
+    @pytest.fixture
+    def device():
+        if not LOCK.acquire(blocking=False): pytest.skip("busy")
+        yield
+        LOCK.release()
+
+    def test_busy(device): assert False
+
+    class TestBusy(unittest.TestCase):
+        def setUp(self):
+            if not LOCK.acquire(blocking=False): self.skipTest("busy")
+            self.addCleanup(LOCK.release)
+        def test_it(self): self.fail()
+
+    def test_filter_by_hook(): warnings.warn("careful")
+
+    @pytest.fixture
+    def strict():
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            yield
+
+    def test_filter_by_fixture(strict): warnings.warn("careful")
+
+    def test_precision_by_hook(): assert str(decimal.Decimal(1) / 3) == "0.333"
+
+    @pytest.fixture(scope="module")
+    def coarse():
+        with decimal.localcontext() as context:
+            context.prec = 2
+            yield
+
+    @unittest.skip("elsewhere")
+    class TestSkipped(unittest.TestCase):
+        def test_it(self): self.fail()
+
+    @pytest.mark.iterations(3)
+    class TestIterations:
+        @pytest.mark.parametrize("stack", [[1]])
+        def test_fresh(self, problems, stack):
+            assert not vars(self) and not problems
+            self.used = problems.append(stack.pop())
+        @pytest.mark.thread_unsafe
+        def test_fresh_on_one_thread(self, problems):
+            assert not vars(self) and not problems
+            self.used = problems.append(1)
+
+    @pytest.mark.parametrize("round", range(3))
+    def test_recwarn(recwarn, round):
+        warnings.warn("old")
+        assert len(recwarn) == 1
+
+    MEETING = threading.Barrier(4)
+
+    @pytest.mark.parametrize("outcome", [pytest.raises(UserWarning)], ids=["raises"])
+    def test_expects(outcome):
+        with outcome:
+            MEETING.wait(60)
+            raise UserWarning
+
+    @pytest.mark.parametrize("box", [types.SimpleNamespace(jobs=[1])], ids=["box"])
+    def test_shares(box): box.jobs.pop()
+
+    def test_late_fixture(request):
+        request.getfixturevalue("coarse")
+        assert str(decimal.Decimal(1) / 3) == "0.33"
+"""
+PROXY = """
+    import types
+    class Proxy:
+        def __getattr__(self, name):
+            raise (AttributeError if name.startswith("_") else RuntimeError)(name)
+    web = types.SimpleNamespace(g=Proxy())
+    def test_proxy():
+        def view(): return web.g.get("x")
+"""
+
+
+@pytest.mark.parametrize("python", [FREE_THREADED, PYTHON])
+def test_no_copys_failure_is_lost_and_none_is_made_up(project, python):
+    project.matrix(f'{PER_THREAD}threads = 4\nafter-failure = "continue"', python)
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error::RuntimeWarning")
+    project.write("conftest.py", HOOKS)
+    project.write("test_a.py", NOT_LOST)
+    project.write("test_b.py", PROXY)
+    tests = project.run("-j1").expect(1).tests
+    red = ["test_note", "test_stash", "test_by_argument", "test_note_in_an_iteration", "test_busy"]
+    red += [
+        "TestBusy::test_it",
+        "test_filter_by_hook",
+        "test_filter_by_fixture",
+        "test_shares[box]",
+    ]
+    assert {
+        name: test["outcome"] for name, test in tests.items() if test["outcome"] != "passed"
+    } == {
+        **dict.fromkeys(red, "failed"),
+        "TestSkipped::test_it": "skipped",
+    }
+    assert tests["test_note"]["message"] == "softly (1 of 4 copies failed)"
+    assert tests["test_busy"]["single_thread_reason"] == "fixture 'device' skipped a second copy"
+    assert tests["test_shares[box]"]["shared_fixtures"] == ["box"]
+    copied = ("test_proxy", "test_expects[raises]", "TestIterations::test_fresh[stack0]")
+    assert {tests[name]["threads"] for name in copied} == {4}
+
+
+@posix_only
+def test_a_forked_test_has_its_copies_on_record_and_coverage_follows_them(project):
+    project.matrix(f'{PER_THREAD}threads = 4\ndeps = ["pytest-forked", "pytest-cov", "pytest<9"]')
+    project.write(".coveragerc", "[run]\nconcurrency = multiprocessing\n[report]\nfail_under = 100")
+    project.write("library.py", "def double(x):\n    return 2 * x")
+    project.write(
+        "test_a.py",
+        """
+        import os, library, pytest
+        @pytest.mark.forked
+        def test_apart(): pass
+        @pytest.mark.forked
+        def test_moves(): os.chdir(".")
+        def test_double(): assert library.double(1) == 2
+        """,
+    )
+    tests = project.run("-j1", "--", "--cov=library").expect(0).tests
+    assert [test["threads"] for test in tests.values()] == [4, 1, 4]
+
+
+def test_min_threaded_names_the_fixture_and_is_judged_over_all_shards(project):
+    project.matrix('threads = 4\nmin-threaded = "60%"')
+    project.write("test_a.py", "def test_a(): pass\ndef test_b(): pass")
+    unsafe = "import pytest\n@pytest.fixture(autouse=True)\ndef tidy(monkeypatch): pass\n"
+    project.write("test_b.py", f"{unsafe}def test_c(): pass\ndef test_d(): pass")
+    shards = [project.run("--shard", f"{index}/2").expect(0).out for index in (1, 2)]
+    problems = project.reporting("merge", *shards).expect(1).problems
+    assert 'threaded 2 of 4 tests, less than min-threaded = "60%"' in problems
+    assert "monkeypatch through the fixture tidy" in problems
+    assert project.run().expect(1).problems == problems
+    project.run("--", "-k", "test_c").expect(0)
+    project.run("--threads", "1").expect(0)
+
+
+def test_one_worker_shows_output_as_it_comes_and_a_breakpoint_names_the_command(project):
+    project.matrix("threads = 2")
+    project.write(
+        "test_a.py",
+        """
+        import os, time
+        def test_waits():
+            print("can you hear me")
+            while not os.path.exists("heard"): time.sleep(0.02)
+        def test_stops(): breakpoint()
+        """,
+    )
+    process, out = project.start("-j1", "--", "-s")
+    assert any("can you hear me" in line for line in process.stderr)
+    project.write("heard")
+    stopped = project.finish(process, out).expect(1).tests["test_stops"]
+    command = f"exec m-py{PYTHON}-parallel -- pytest --parallel-threads=1 test_a.py::test_stops"
+    assert f"needs a terminal: orchestrator {command}" in stopped["message"]
+    assert "(Pdb)" in project.cli(*command.split()).stdout
