@@ -132,6 +132,19 @@ def test_editable_cells_that_build_differently_do_not_share_a_tree(demo):
     demo.run(refused).expect(0)
 
 
+def test_a_wheel_does_not_take_what_an_editable_cell_generated(demo):
+    with (demo.root / "backend.py").open("a") as backend:
+        backend.write(
+            "\nmade = Path('native/own.inl')\n"
+            "if not made.exists() or made.stat().st_mtime < Path('backend.py').stat().st_mtime:\n"
+            "    made.write_text(os.environ['N'])\n"
+        )
+    (demo.root / "native/own.inl").unlink()
+    for number, package in enumerate(("editable", "wheel")):
+        demo.matrix(f'package = "{package}"\nbuild-env.N = "{number}"')
+        demo.run(env={"VALUE": str(number)}).expect(0)
+
+
 def test_an_environment_is_not_changed_under_another_run(demo):
     demo.matrix('package = "wheel"')
     code = "import sys, demo; print(flush=True); sys.stdin.read(); print(demo.value())"

@@ -15,7 +15,7 @@ from orchestrator import files
 from orchestrator.environments.builds import editable, snapshots, wheels
 from orchestrator.environments.builds.backend import Backend, compiler_cache
 from orchestrator.environments.builds.trees import Tree
-from orchestrator.environments.builds.wheels import Attempts, Build, Output, Survey
+from orchestrator.environments.builds.wheels import Attempts, Build, InTree, Output, Survey
 from orchestrator.environments.spec import layout, sources, variables
 from orchestrator.environments.spec.recipe import Local, requirement_name
 from orchestrator.environments.uv.installer import Installer
@@ -123,10 +123,11 @@ class Builder:
         def listing() -> Tree:
             return Tree(local.path, self._root, self._spec.recipe.build_ignore, whole)
 
-        tree = listing()
-        place, stamps = (
-            (local.path, {}) if local.editable else snapshots.copy(tree, folder / "copy")
-        )
+        tree, place = listing(), local.path
+        stamps: snapshots.Stamps = {}
+        if not local.editable:
+            generated = InTree.read(local.path, self._root).outputs
+            place, stamps = snapshots.copy(tree, folder / "copy", generated)
         named = variables.named_in(place, stamps or tree.files)
         values = variables.of_a_build(self._spec.uv.environ, named)
         build = Build(

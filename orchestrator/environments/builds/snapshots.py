@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from orchestrator import files
@@ -62,8 +63,11 @@ def in_place(tree: Tree, root: Path) -> Stamps:
     return stamps
 
 
-def copy(tree: Tree, folder: Path) -> tuple[Path, Stamps]:
-    """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps."""
+def copy(tree: Tree, folder: Path, generated: Collection[str] = ()) -> tuple[Path, Stamps]:
+    """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps.
+
+    `generated` files and those that git ignores get an old date, so that a build makes them again.
+    """
     if folder.exists():
         files.remove_tree(folder)
     names = (*tree.files, *tree.links, *tree.empty_folders, *tree.repositories, ".")
@@ -78,7 +82,7 @@ def copy(tree: Tree, folder: Path) -> tuple[Path, Stamps]:
             status = source.stat()
             shutil.copy2(source, target)
             stamps[name] = _stamp(target, status)
-            if tree.is_ignored_by_git(name):  # so that Cython and make generate it again
+            if name in generated or tree.is_ignored_by_git(name):
                 os.utime(target, _LONG_AGO)
     for name in tree.empty_folders:
         os.makedirs(os.path.normpath(place / name), exist_ok=True)
