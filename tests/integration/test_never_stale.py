@@ -63,7 +63,8 @@ class Changes:
         self._new_part()
 
     def link(self):
-        outside = [] if self._backend == "setuptools" else ["../../../outside.txt"]
+        # flit refuses to build with a link that leaves the project.
+        outside = [] if self._backend == "flit" else ["../../../outside.txt"]
         self._new_part().symlink_to(self._choose.choice(["../../shared/inside.txt", *outside]))
 
     def change_mode(self):

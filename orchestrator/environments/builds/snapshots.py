@@ -98,8 +98,8 @@ def copy(tree: Tree, folder: Path, generated: Collection[str] = ()) -> tuple[Pat
     return place, stamps
 
 
-def _kind(path: Path) -> tuple[bool, bool]:
-    return os.path.lexists(path), os.path.islink(path)
+def _kind(path: Path) -> bool | str:
+    return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
 
 
 def differences(then: Stamps, now: Stamps) -> list[str]:

@@ -120,14 +120,16 @@ class Tree:
         if os.path.islink(path):
             if not is_wanted:
                 return
-            written, real = os.readlink(path), os.path.realpath(path)
-            target = Path(os.path.normpath(os.path.join(os.path.dirname(path), written)))
-            if not (followed or os.path.isabs(written)) and target.is_relative_to(self._top):
-                self.links[name] = written
-                if not Path(path).is_relative_to(target):
-                    self._force(files.relative(target, self.path))
+            real, folder = os.path.realpath(path), os.path.dirname(path)
+            is_above = Path(path).is_relative_to(real)
+            if real in followed or (is_above and not Path(real).is_relative_to(self._top)):
                 return
-            if real in followed or self.path.is_relative_to(real):
+            # Backends treat links in ways of their own, so a link stays one, to a copy of its
+            # target. Only below a folder that is itself reached by a link does it become a file.
+            if os.path.realpath(folder) == folder:
+                self.links[name] = os.path.relpath(real, folder)
+                if not is_above:
+                    self._force(files.relative(real, self.path))
                 return
             followed = (*followed, real)
         if os.path.isdir(path):
