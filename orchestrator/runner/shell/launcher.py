@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from orchestrator.environments.store.folders import Environment
 from orchestrator.machine.gpus import Gpu
+from orchestrator.matrix.model import Group
 from orchestrator.protocol.messages import Facts
 from orchestrator.record.events import WorkerFields
 from orchestrator.record.journal import WORKERS, Journal
 from orchestrator.runner.core.actions import StartWorker
 from orchestrator.runner.core.events import SanitizerReport, WorkerExited
 from orchestrator.runner.job import Job
-from orchestrator.runner.shell import devices as device_variables
 from orchestrator.runner.shell import worker_config
 from orchestrator.runner.shell.process import WorkerProcess
 from orchestrator.runner.system import Launch, System
@@ -70,7 +70,7 @@ class Launcher:
         name, group, cell = start.worker, start.group, job.cell
         devices = self._leases[name].devices if name in self._leases else ()
         env = worker_config.job_variables(job, group.env, environment)
-        env, wrapper = device_variables.variables(group, devices, env), group.wrapper
+        env, wrapper = _with_devices(group, devices, env), group.wrapper
         if devices:
             self._journal.add({"e": "facts", "facts": self._device_facts(devices[0])}, cell.id)
         if group.sanitizer != "none":
@@ -116,3 +116,15 @@ class Launcher:
         if gpu.driver_model:
             facts["driver_model"] = gpu.driver_model
         return facts
+
+
+def _with_devices(group: Group, devices: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, str]:
+    """Keep a worker to its devices and its share of them. With none, it sees the caller's."""
+    env = dict(env)
+    if devices:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.entry for gpu in devices)
+    is_alone = bool(devices) and (group.exclusive or all(gpu.takes_one_process for gpu in devices))
+    if not is_alone:
+        # JAX would take three quarters of the device at its first call.
+        env.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return env

@@ -1,13 +1,26 @@
-"""Turn the state behind an out-of-memory error into one verdict, with no side effects."""
+"""Recognise an out-of-memory error, and turn the state behind it into one verdict."""
 
 from __future__ import annotations
 
+import re
 from typing import Literal, TypedDict
 
 from ...protocol.outcomes import size_text
 
 _OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 _FULL_BELOW = 0.25  # of the device's memory free, where the size of the request is not known
+# The driver and Numba; the runtime, CuPy and RMM; cuda.core; PyTorch; cuBLAS and its kin.
+_NAMES_CUDA = (
+    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUDAOutOfMemory"
+    r"|CUDA (error: )?out of memory|\bCU[A-Z]+(_STATUS)?_ALLOC_FAILED"
+)
+# CuPy's pool; PyTorch with cudaMallocAsync; JAX, which says the same of the host's memory.
+_NAMES_NO_DEVICE = (
+    r"OutOfMemoryError: (Out of memory allocating|Allocation on device)"
+    r"|RESOURCE_EXHAUSTED\b.*([Oo]ut of memory|Failed to allocate)"
+)
+_REQUEST = r"allocat(?:e|ing|e request for) (\d[\d,]*(?:\.\d+)?) ?(bytes|[KMGT]iB|B)\b"
+_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 
 Verdict = Literal[
     "address-space",
@@ -76,6 +89,15 @@ _VERDICTS: dict[Verdict, tuple[str, str]] = {
         "or the memory was freed before this reading.",
     ),
 }
+
+
+def is_out_of_memory(error: str, *, uses_cuda: bool) -> bool:
+    return bool(re.search(_NAMES_CUDA, error) or (uses_cuda and re.search(_NAMES_NO_DEVICE, error)))
+
+
+def requested_bytes(error: str) -> int | None:
+    found = re.search(_REQUEST, error)
+    return int(float(found[1].replace(",", "")) * _UNITS.get(found[2], 1)) if found else None
 
 
 def classify(state: State) -> Verdict:

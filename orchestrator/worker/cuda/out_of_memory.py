@@ -8,7 +8,7 @@ import pytest
 
 from ...protocol.outcomes import Diagnosis, Result
 from ..results import error_text, errors_of
-from . import driver, wording
+from . import classifier, driver
 from .memory import WORTH_NAMING, DeviceMemory
 
 _NAMED = 3
@@ -49,18 +49,18 @@ class OutOfMemory:
 
     def _capture(self, error: str) -> None:
         uses_cuda = driver.initialised() is not None
-        if self._was_captured or not wording.is_out_of_memory(error, uses_cuda=uses_cuda):
+        if self._was_captured or not classifier.is_out_of_memory(error, uses_cuda=uses_cuda):
             return
         self._was_captured = True
         try:
-            from . import classifier, probes
+            from . import probes
 
             now = self._read_memory()
             self.start_from(now)
             state = probes.capture()
             state["kept_address_space"] = _largest(self._kept_address_space)
             state["kept_device_memory"] = _largest(self._kept_device_memory)
-            if requested := wording.requested_bytes(error):
+            if requested := classifier.requested_bytes(error):
                 state["requested"] = requested
             if now.free is not None and self._free_at_start is not None:
                 state["taken_since_start"] = self._free_at_start - now.free

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import sys
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..compat import allocators
 from ..gauges import GIB, address_limit, this_process
-from . import driver, nvml
+from . import driver
+from .api import Driver
 from .classifier import State
 
-if TYPE_CHECKING:
-    from .api import Driver
-
 _SMALL = 2 << 20
+_MAX_PROCESSES = 512
+_NOT_AVAILABLE = (1 << 64) - 1
+
+
+class _Process(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("used", ctypes.c_ulonglong),
+        ("gpu_instance", ctypes.c_uint),
+        ("compute_instance", ctypes.c_uint),
+    )
 
 
 def capture() -> State:
@@ -31,7 +41,7 @@ def capture() -> State:
         with contextlib.suppress(Exception), driver.some_context(cuda) as device:
             with contextlib.suppress(Exception):
                 name = uuid.UUID(bytes=cuda.device_uuid(device or 0))
-                state.update(nvml.usage(str(name)))  # type: ignore[typeddict-item]
+                state.update(_ask_nvml(str(name)))
             if device is not None:
                 state["has_context"] = True
                 _probe(cuda, device, state)
@@ -55,3 +65,26 @@ def _probe(cuda: Driver, device: int, state: State) -> None:
             state["probes"][name] = "ok"
         except Exception as error:
             state["probes"][name] = str(error)
+
+
+def _ask_nvml(device_uuid: str) -> State:
+    """Read who holds a device's memory. The cell may lack NVML's bindings, so this uses ctypes."""
+    nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    found = State()
+    if nvml.nvmlInit_v2():
+        return found
+    try:
+        device = ctypes.c_void_p()
+        names = (f"{prefix}-{device_uuid}".encode() for prefix in ("GPU", "MIG"))
+        if all(nvml.nvmlDeviceGetHandleByUUID(name, ctypes.byref(device)) for name in names):
+            return found
+        memory = (ctypes.c_ulonglong * 3)()
+        if not nvml.nvmlDeviceGetMemoryInfo(device, memory):
+            found["total"], found["free"] = memory[0], memory[1]
+        count, rows = ctypes.c_uint(_MAX_PROCESSES), (_Process * _MAX_PROCESSES)()
+        if not nvml.nvmlDeviceGetComputeRunningProcesses_v3(device, ctypes.byref(count), rows):
+            known = (row for row in rows[: count.value] if row.used != _NOT_AVAILABLE)
+            found["processes"] = [[row.pid, row.used] for row in known]
+        return found
+    finally:
+        nvml.nvmlShutdown()

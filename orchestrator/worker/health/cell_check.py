@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import re
 import sys
 import sysconfig
 import time
@@ -10,8 +12,15 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
 
 from ...protocol.messages import Facts
-from ..cuda import driver, libraries
+from ..cuda import driver
+from ..gauges import mapped_files
 from ..link import Link
+
+_LIBRARY = re.compile(r"/(lib(?:cu(?!rl|ps|rses)|nv(?!idia)|nccl)[\w-]*\.so(?:\.\d+)*)$")
+# The other libraries number their releases apart from the toolkit's.
+_TOOLKIT_MAJOR = re.compile(
+    r"lib(?:cudart|nvrtc|nvJitLink|nvfatbin|cublas|cublasLt|cupti)(?:-\w+)?\.so\.(\d+)"
+)
 
 
 def _gil_is_on() -> bool:
@@ -25,6 +34,20 @@ def _bindings_version() -> str | None:
         return importlib.metadata.version("cuda-bindings")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _cuda_facts() -> Facts:
+    """Read the driver, the GPU and, on Linux, the CUDA libraries of this process."""
+    facts: Facts = {}
+    if cuda := driver.initialised():
+        with contextlib.suppress(Exception):
+            facts["driver_cuda"] = cuda.version()
+            for device in cuda.active_devices()[:1]:
+                facts["gpu"] = cuda.device_name(device)
+    paths = sorted(mapped_files())
+    if libraries := {found[1]: path for path in paths if (found := _LIBRARY.search(path))}:
+        facts["libraries"] = libraries
+    return facts
 
 
 class CellCheck:
@@ -115,15 +138,12 @@ class CellCheck:
         if not last and time.monotonic() - self._libraries_read_at < 1:
             return
         self._libraries_read_at = time.monotonic()
-        loaded = libraries.loaded()
-        facts = libraries.device_facts()
-        if loaded:
-            facts["libraries"] = loaded
-        if facts:
+        if facts := _cuda_facts():
             self._report(facts)
-        for name, path in loaded.items():
-            own, folder = libraries.toolkit_major(name), path.rpartition("/")[0]
-            if major and own not in (None, major) and folder not in self._folders_warned_of:
+        for name, path in facts.get("libraries", {}).items():
+            found, folder = _TOOLKIT_MAJOR.match(name), path.rpartition("/")[0]
+            own = int(found[1]) if found else major
+            if major and own != major and folder not in self._folders_warned_of:
                 self._folders_warned_of.add(folder)
                 advice = f"name packages that are built for CUDA {major} in `deps`"
                 if has_bindings and "site-packages" not in path:

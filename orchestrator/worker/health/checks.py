@@ -17,7 +17,7 @@ from ..results import make_failure
 from .leaks import Leaks, collect_garbage
 
 if TYPE_CHECKING:
-    from ..sanitizers.watch import SanitizerWatch
+    from .sanitizer import SanitizerWatch
 
 _ADVICE = "Later CUDA calls would fail, so the rest go on in a fresh worker."
 
@@ -38,9 +38,9 @@ class Health:
         self.out_of_memory = OutOfMemory(self.leaks.read_device_memory)
         self._sanitizer: SanitizerWatch | None = None
         if self._worker["sanitizer"] != "none":
-            from ..sanitizers import watch
+            from .sanitizer import SanitizerWatch
 
-            self._sanitizer = watch.SanitizerWatch(self._worker["sanitizer"], self._worker["files"])
+            self._sanitizer = SanitizerWatch(self._worker["sanitizer"], self._worker["files"])
         self._fault: Fault | None = None
         self._children_seconds = 0.0
         self._has_run_a_test = self._was_reported_on = False

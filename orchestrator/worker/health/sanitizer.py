@@ -1,4 +1,4 @@
-"""Check a worker's sanitizer for new reports between tests."""
+"""Check a worker's sanitizer for new reports between tests. `machine/sanitizers.py` turns it on."""
 
 from __future__ import annotations
 
