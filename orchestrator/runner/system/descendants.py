@@ -6,18 +6,22 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
-
-from orchestrator.runner.system.marks import LINEAGE
 
 if TYPE_CHECKING:
     import psutil
 
+LINEAGE = "ORCHESTRATOR_LINEAGE"  # marks the processes of a run, and their descendants, as ours
 # multiprocessing's helpers and Windows' consoles leave by themselves a moment after their parent.
 _HELPER = re.compile(
     r"from \w+\.(resource_tracker|semaphore_tracker|forkserver) import|^conhost\.exe\b"
 )
+
+
+def marked(environ: Mapping[str, str], mark: str) -> dict[str, str]:
+    """Add a mark to the others, so that a run inside a test belongs to both runs."""
+    return {**environ, LINEAGE: f"{environ.get(LINEAGE, '')} {mark}".strip()}
 
 
 def lineage(process: psutil.Process) -> str:
@@ -67,7 +71,7 @@ def end(processes: Collection[psutil.Process]) -> list[str]:
     return lines
 
 
-def _marked(mark: str, supervisor: int) -> list[psutil.Process]:
+def _with_mark(mark: str, supervisor: int) -> list[psutil.Process]:
     import psutil
 
     found = []
@@ -82,7 +86,15 @@ def _marked(mark: str, supervisor: int) -> list[psutil.Process]:
     return found
 
 
+def end_each(find: Callable[[], Collection[psutil.Process]]) -> list[str]:
+    """End what is found, and look again: one may fork while the others are being ended."""
+    lines = []
+    for _ in range(5):
+        if not (found := find()):
+            break
+        lines += end(found)
+    return lines
+
+
 def end_marked(mark: str, supervisor: int) -> None:
-    for _ in range(5):  # one may fork while the others are being ended
-        if not end(_marked(mark, supervisor)):
-            return
+    end_each(lambda: _with_mark(mark, supervisor))

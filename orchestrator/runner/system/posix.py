@@ -18,9 +18,7 @@ from orchestrator.protocol.messages import STACKS_SIGNAL
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
 from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.system import Launch, descendants
-from orchestrator.runner.system.janitor import Janitor
-from orchestrator.runner.system.marks import mark_of, marked
+from orchestrator.runner.system import Launch, System, descendants
 
 if TYPE_CHECKING:
     import psutil
@@ -35,41 +33,29 @@ _SIGNALS: Mapping[SignalKind, int] = {
 }
 
 
-class Posix:
+class Posix(System):
     """The `System` of Linux and macOS."""
 
-    def __init__(self, mark: str) -> None:
-        self._mark = mark
-        self._janitor: Janitor | None = None
+    def __init__(self) -> None:
+        super().__init__()
         self._is_adopting = False
         self._children_before: set[int] = set()
 
     def start(self, launch: Launch, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        env = marked(launch.env, mark_of(self._mark, launch.name))
-        if launch.is_worker:
-            # Out of our process group, so that Ctrl-C goes to the supervisor. It leads no session,
-            # because a test's `os.setpgrp()` would then fail.
-            apart: dict[str, Any] = {"process_group": 0}
-            if sys.version_info < (3, 11):
-                apart = {"preexec_fn": os.setpgrp}
-            return subprocess.Popen(
-                launch.command,
-                cwd=launch.cwd,
-                env=env,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                **apart,
-            )
+        # Out of our process group, so that Ctrl-C goes to the supervisor, which decides.
+        apart: dict[str, Any] = {"start_new_session": True}
+        if launch.is_worker:  # it leads no session, because a test's `os.setpgrp()` would then fail
+            has_group_option = sys.version_info >= (3, 11)
+            apart = {"process_group": 0} if has_group_option else {"preexec_fn": os.setpgrp}
         return subprocess.Popen(
             launch.command,
             cwd=launch.cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
+            env=descendants.marked(launch.env, self._mark_of(launch.name)),
+            bufsize=0,
+            stdin=subprocess.PIPE if launch.is_worker else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if launch.is_worker else log,
             stderr=log,
-            start_new_session=True,  # so that Ctrl-C goes to the supervisor, which decides
+            **apart,
         )
 
     def signal(self, process: subprocess.Popen[bytes], kind: SignalKind) -> None:
@@ -89,11 +75,8 @@ class Posix:
             name = f"signal {-code}"
         return ExitStatus("killed" if name == "SIGKILL" else "crash", name)
 
-    def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return marked(environ, mark_of(self._mark, "build"))
-
     def guard(self, logs: Logs) -> None:
-        self._janitor = Janitor(self._mark, logs)
+        super().guard(logs)
         self._is_adopting = _adopt_orphans(True)
         self._children_before = {
             child.pid
@@ -113,17 +96,12 @@ class Posix:
             return []
 
     def end_leftovers(self, name: str, process: subprocess.Popen[bytes]) -> list[str]:
-        mark, ended = mark_of(self._mark, name), []
-        for _ in range(5):  # one may fork while the others are being ended
-            found = [
-                child
-                for child in self._candidates()
-                if _group_of(child.pid) == process.pid or mark in descendants.lineage(child)
-            ]
-            if not found:
-                break
-            ended += descendants.end(found)
-        return ended
+        mark = self._mark_of(name)
+
+        def is_leftover(child: psutil.Process) -> bool:
+            return _group_of(child.pid) == process.pid or mark in descendants.lineage(child)
+
+        return descendants.end_each(lambda: list(filter(is_leftover, self._candidates())))
 
     def _is_anothers(self, pid: int) -> bool:
         """A child of the program that hosts the run, such as nox."""
@@ -139,15 +117,10 @@ class Posix:
                     return  # somebody else waits for this child
                 os.waitpid(exited.si_pid, 0)
 
-    def end_all(self) -> None:
-        descendants.end_marked(self._mark, os.getpid())
-
     def close(self) -> list[str]:
-        ended = []
-        if self._janitor:
-            self._janitor.dismiss()
+        ended = super().close()
         if self._is_adopting:
-            of_a_build = mark_of(self._mark, "build")  # such as a compiler's cache server
+            of_a_build = self._mark_of("build")  # such as a compiler's cache server
             orphans = [
                 child
                 for child in self._candidates()

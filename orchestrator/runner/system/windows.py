@@ -12,17 +12,14 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import IO
 
 from orchestrator.protocol.messages import unreachable
 from orchestrator.protocol.signals import EVENTS_VARIABLE, REQUESTS
 from orchestrator.runner.core.actions import SignalKind
 from orchestrator.runner.core.events import ExitStatus
-from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.system import Launch, descendants, win32, windows_exits
-from orchestrator.runner.system.janitor import Janitor
-from orchestrator.runner.system.marks import mark_of, marked
+from orchestrator.runner.system import Launch, System, descendants, win32, windows_exits
 
 assert sys.platform == "win32"
 
@@ -48,12 +45,11 @@ class _Family:
             event.close()
 
 
-class Windows:
+class Windows(System):
     """The `System` of Windows."""
 
-    def __init__(self, mark: str) -> None:
-        self._mark = mark
-        self._janitor: Janitor | None = None
+    def __init__(self) -> None:
+        super().__init__()
         self._families: dict[subprocess.Popen[bytes], _Family] = {}
         # Children inherit this. A dialog would hold a crashed process until its time was up.
         self._error_mode = win32.set_error_mode(win32.get_error_mode() | win32.NO_ERROR_DIALOGS)
@@ -124,22 +120,14 @@ class Windows:
         family.close()
         return strays
 
-    def for_builds(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return marked(environ, mark_of(self._mark, "build"))
-
-    def guard(self, logs: Logs) -> None:
-        self._janitor = Janitor(self._mark, logs)
-
     def end_all(self) -> None:
         while self._families:
             self._families.popitem()[1].close()
-        descendants.end_marked(self._mark, os.getpid())
+        super().end_all()
 
     def close(self) -> list[str]:
         win32.set_error_mode(self._error_mode)
-        if self._janitor:
-            self._janitor.dismiss()
-        return []
+        return super().close()
 
 
 def _command_line(launch: Launch) -> str:
