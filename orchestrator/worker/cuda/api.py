@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -131,6 +132,12 @@ class Driver:
                         self._status("cuCtxPopCurrent_v2", byref(c_void_p()))
             finally:
                 self._status("cuDevicePrimaryCtxRelease_v2", device)
+
+    @contextlib.contextmanager
+    def some_context(self) -> Iterator[int | None]:
+        """Make one of the tests' contexts current, and give its device. None if they have none."""
+        with contextlib.closing(self.each_context()) as each:
+            yield self.current_device() if next(each, 0) else None
 
     def free_and_total_memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...protocol.unpatched import read_file
@@ -26,8 +26,9 @@ _CAPTURING = frozenset((900, 901))
 class Fault(NamedTuple):
     """An error that later tests would meet too."""
 
-    name: str
-    is_open_capture: bool
+    deed: str  # what its culprit did
+    why_unfit: str  # why the worker is replaced
+    is_open_capture: bool = False
 
 
 class _Finder:
@@ -76,13 +77,6 @@ def initialised() -> Driver | None:
     return cuda if cuda and cuda.is_initialised() else None
 
 
-@contextlib.contextmanager
-def some_context(cuda: Driver) -> Iterator[int | None]:
-    """Make one of the tests' contexts current, and give its device. None if they have none."""
-    with contextlib.closing(cuda.each_context()) as each:
-        yield cuda.current_device() if next(each, 0) else None
-
-
 def synchronize() -> Fault | None:
     """Wait for all work on the tests' contexts."""
     cuda = initialised()
@@ -95,8 +89,11 @@ def synchronize() -> Fault | None:
             for _ in each:
                 cuda.call("cuCtxSynchronize")
     except DriverError as error:
-        if error.code in _STICKY | _CAPTURING:
-            return Fault(str(error), error.code in _CAPTURING)
+        if error.code in _STICKY:
+            return Fault(f"poisoned the CUDA context: {error}", "its CUDA context was poisoned")
+        if error.code in _CAPTURING:
+            deed = f"left a stream capture open: {error}"
+            return Fault(deed, "a stream capture was left open", is_open_capture=True)
     return None
 
 

@@ -38,7 +38,7 @@ def capture() -> State:
         probes={},
     )
     if cuda := driver.initialised():
-        with contextlib.suppress(Exception), driver.some_context(cuda) as device:
+        with contextlib.suppress(Exception), cuda.some_context() as device:
             with contextlib.suppress(Exception):
                 name = uuid.UUID(bytes=cuda.device_uuid(device or 0))
                 state.update(_ask_nvml(str(name)))

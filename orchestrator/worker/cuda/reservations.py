@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from ..gauges import GIB, this_process
 from . import driver
@@ -26,19 +26,14 @@ _CONTEXT_ADDRESS_SPACE = 16 * GIB
 _CONTEXT_DESCRIPTORS = 48
 
 _Kind = Literal["cuInit", "context", "default pool", "graph pool", "host pool"]
-
-
-class _Window(NamedTuple):
-    key: tuple[_Kind, int]
-    size: int
-    reserve: Callable[[], object]
+_Key = tuple[_Kind, int]  # with the device, or the place on the host
 
 
 class OneTimeReservations:
     """Remembers which of them this process has made."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[_Kind, int]] = set()
+        self._seen: set[_Key] = set()
         self.claimed = 0
 
     @property
@@ -64,11 +59,11 @@ class OneTimeReservations:
                 descriptors = _CONTEXT_DESCRIPTORS * max(1, len(new))
             # A pool's window outlives a context that the test made and released.
             devices = sorted(in_use) or cuda.devices()
-            for window in _windows(cuda, devices) if rise >= GIB else ():
-                fits = window.key not in self._seen and rise - address_space > window.size * 0.75
-                if fits and _needs_no_more_address_space(cuda, window.reserve):
-                    self._seen.add(window.key)
-                    address_space += window.size
+            for key, size, reserve in _windows(cuda, devices) if rise >= GIB else ():
+                fits = key not in self._seen and rise - address_space > size * 0.75
+                if fits and _needs_no_more_address_space(cuda, reserve):
+                    self._seen.add(key)
+                    address_space += size
         self.claimed += address_space
         return address_space, descriptors
 
@@ -79,7 +74,7 @@ def _needs_no_more_address_space(cuda: Driver, reserve: Callable[[], object]) ->
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    with driver.some_context(cuda):
+    with cuda.some_context():
         tight = this_process.address_space() + 2 * GIB
         if not 0 <= limits[0] <= tight:
             resource.setrlimit(resource.RLIMIT_AS, (tight, limits[1]))
@@ -92,15 +87,16 @@ def _needs_no_more_address_space(cuda: Driver, reserve: Callable[[], object]) ->
     return True
 
 
-def _windows(cuda: Driver, devices: list[int]) -> Iterator[_Window]:
+def _windows(cuda: Driver, devices: list[int]) -> Iterator[tuple[_Key, int, Callable[[], object]]]:
+    """Each pool that keeps a window of address space, its size, and a call that reserves it."""
     from .api import ON_HOST, ON_NUMA_NODE
 
     for device in devices:
         size = 2 * cuda.total_memory(device)
-        yield _Window(("default pool", device), size, partial(cuda.default_pool, device))
-        yield _Window(("graph pool", device), size, partial(cuda.use_graph_pool, device))
+        yield ("default pool", device), size, partial(cuda.default_pool, device)
+        yield ("graph pool", device), size, partial(cuda.use_graph_pool, device)
     if sys.platform == "win32":  # it has no sysconf, and its address space is not read
         return
     size = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for where in (ON_HOST, ON_NUMA_NODE):  # since CUDA 13
-        yield _Window(("host pool", where), size, partial(cuda.default_host_pool, where))
+        yield ("host pool", where), size, partial(cuda.default_host_pool, where)

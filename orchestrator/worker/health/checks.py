@@ -8,7 +8,6 @@ import pytest
 
 from ...protocol.outcomes import Result, size_text
 from ..cuda import driver
-from ..cuda.driver import Fault
 from ..cuda.out_of_memory import OutOfMemory
 from ..gauges import this_process
 from ..link import Link
@@ -20,12 +19,6 @@ if TYPE_CHECKING:
     from .sanitizer import SanitizerWatch
 
 _ADVICE = "Later CUDA calls would fail, so the rest go on in a fresh worker."
-
-
-def _deed(fault: Fault) -> str:
-    if fault.is_open_capture:
-        return f"left a stream capture open: {fault.name}"
-    return f"poisoned the CUDA context: {fault.name}"
 
 
 class Health:
@@ -41,7 +34,7 @@ class Health:
             from .sanitizer import SanitizerWatch
 
             self._sanitizer = SanitizerWatch(self._worker["sanitizer"], self._worker["files"])
-        self._fault: Fault | None = None
+        self._fault: driver.Fault | None = None
         self._children_seconds = 0.0
         self._has_run_a_test = self._was_reported_on = False
 
@@ -58,7 +51,7 @@ class Health:
         """Check the process after imports and shared teardowns. Returns why it must be replaced."""
         self._check_outside_tests()
         if self._fault and self._has_run_a_test:  # else a fresh one would come to the same
-            return self._why_cuda_is_unfit(self._fault)
+            return self._fault.why_unfit
         self._has_waited_for_a_child()
         self.leaks.reset()
         self.out_of_memory.start_from(self.leaks.device_memory)
@@ -78,7 +71,7 @@ class Health:
         self._fault = driver.synchronize()
         if self._fault:
             culprit = "an import or the teardown of a shared fixture"
-            self._link.problem(f"{culprit} {_deed(self._fault)}")
+            self._link.problem(f"{culprit} {self._fault.deed}")
         if self._sanitizer and (report := self._sanitizer.new_report()):
             self._link.problem(report.outside_any_test, report.text)
 
@@ -105,7 +98,7 @@ class Health:
             make_failure(result, report.headline, report.text)
         if self._fault:
             culprit = "something before this test" if inherited else "this test"
-            make_failure(result, f"{culprit} {_deed(self._fault)}", _ADVICE)
+            make_failure(result, f"{culprit} {self._fault.deed}", _ADVICE)
             return
         if leaks:
             result["leaks"] = leaks
@@ -114,17 +107,11 @@ class Health:
         kept = self.leaks.kept_address_space
         self.out_of_memory.note_usage(test_id, kept, self.leaks.device_memory)
 
-    @staticmethod
-    def _why_cuda_is_unfit(fault: Fault) -> str:
-        if fault.is_open_capture:
-            return "a stream capture was left open"
-        return "its CUDA context was poisoned"
-
     def why_unfit(self, result: Result) -> str | None:
         """Why the next test needs a fresh process."""
         max_memory = self._worker["max_memory"]
         if self._fault:
-            return self._why_cuda_is_unfit(self._fault)
+            return self._fault.why_unfit
         if self._was_reported_on:  # a process reports each fault only once
             return "its sanitizer reported an error"
         if "diagnosis" in result:
