@@ -28,7 +28,8 @@ class Status:
             self.is_explained = True
             self._link.emit({"e": "abort", "kind": kind, "message": message, "details": ""})
 
-    def _watch(self) -> Generator[None, object, object]:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self) -> Generator[None, object, object]:
         try:
             return (yield)
         except pytest.UsageError as error:
@@ -37,13 +38,7 @@ class Status:
             self._abort("usage", f"pytest refused its arguments: {cause.split('error: ')[-1]}")
             raise
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_cmdline_parse(self) -> Generator[None, object, object]:
-        return (yield from self._watch())
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_cmdline_main(self) -> Generator[None, object, object]:
-        return (yield from self._watch())
+    pytest_cmdline_parse = pytest_cmdline_main
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._abort("failed", f"pytest was told to stop: {excinfo.exconly()}")

@@ -119,8 +119,9 @@ class Feed:
     ) -> None:
         if when != "config":  # the lead has those itself
             found, category = warning_message, warning_message.category
-            source = (str(found.message), category.__module__, category.__name__)
-            self._add("warning", *source, found.filename, found.lineno, when, nodeid, location)
+            source = (str(found.message), found.filename, found.lineno)
+            about = {"when": when, "nodeid": nodeid, "location": location}
+            self._add("warning", source, category.__module__, category.__name__, about)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:

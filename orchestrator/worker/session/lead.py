@@ -38,7 +38,7 @@ class Lead:
         self._nodes: dict[str, xdist.Node] = {}
         self._heard_from = 0
         self._collected: set[str] = set()
-        self._said_by_others: set[object] = set()  # each worker that imports a module repeats it
+        self._first_said_by: dict[object, xdist.Node] = {}
         self.failed_reports = 0
         self.finished = False
 
@@ -69,9 +69,8 @@ class Lead:
 
     def _silence_plain_hooks(self, config: pytest.Config) -> None:
         """Take off the hooks to which each worker is a plain pytest, since they work there."""
-        aware = [hook.plugin for hook in unknown_hooks(config, xdist.NODE_HOOKS)]
         for hook in list(unknown_hooks(config, SESSION_HOOKS)):
-            if not self._needs.follows_xdist and hook.plugin not in aware:
+            if not self._needs.expects_workers(config, hook):
                 pytest_internals.silence(config, hook.plugin, _OF_A_PLAIN_PYTEST)
 
     @pytest.hookimpl(tryfirst=True)
@@ -125,7 +124,7 @@ class Lead:
         self._call(config, "pytest_testnodeready", node=node)
 
     def _replay(self, session: pytest.Session, command: NodeDown) -> None:
-        config = session.config
+        config, retried = session.config, set(command["retried"])
         entries = feed.take(feed.path_of(self._link.config, "feed", command["worker"]))
         node = self._nodes.pop(command["worker"], None)
         for _, given, conftests in (entry for entry in entries if entry[0] == "node"):
@@ -138,93 +137,67 @@ class Lead:
         self._collected.update(ids)
         session.testscollected = len(self._collected)
         self._call(config, "pytest_xdist_node_collection_finished", node=node, ids=ids)
-        replay = Replay(config, node, set(command["retried"]), self._said_by_others)
         for kind, *values in entries:
-            replay.add(kind, values)
-        if "death" in command:
-            replay.add_death(command["death"])
-        self._said_by_others |= replay.said
-        self.failed_reports += replay.failures
+            self._replay_entry(node, kind, values, retried)
+        marks = [entry for entry in entries if entry[0] in ("start", "finish")]
+        if "death" in command and marks and marks[-1][0] == "start":
+            _, nodeid, location = marks[-1]
+            text = f"its worker ended: {command['death']}"
+            failure = pytest.TestReport(nodeid, location, {}, "failed", text, "call")
+            teardown = pytest.TestReport(nodeid, location, {}, "passed", None, "teardown")
+            for report in (failure, teardown):
+                self._log(node, report, retried)
+            config.hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
         self._heard_from += 1
         # Plugins count on `workeroutput` unless there is an error.
         left_early = None if hasattr(node, "workeroutput") else "it gave way to another worker"
         self._call(config, "pytest_testnodedown", node=node, error=command.get("death", left_early))
 
-
-class Replay:
-    """Calls the hooks that one worker's entries stand for."""
-
-    def __init__(
-        self, config: pytest.Config, node: xdist.Node, retried: set[str], old_news: set[object]
+    def _replay_entry(
+        self, node: xdist.Node, kind: feed.Kind, values: list[Any], retried: set[str]
     ) -> None:
-        self._config = config
-        self._hook = config.hook
-        self._node = node
-        self._retried = retried
-        self._old_news = old_news
-        self._running: tuple[str, Any] | None = None
-        self.said: set[object] = set()
-        self.failures = 0
-
-    def _is_news(self, key: object) -> bool:
-        self.said.add(key)
-        return key not in self._old_news
-
-    def _report(self, data: dict[str, Any]) -> Any:
-        return self._hook.pytest_report_from_serializable(config=self._config, data=data)
-
-    def add(self, kind: feed.Kind, values: list[Any]) -> None:
+        """Call the hook that one entry of a worker's feed stands for."""
+        config, hook = node.config, node.config.hook
         match kind:
             case "start":
-                self._running = values[0], values[1]
-                self._hook.pytest_runtest_logstart(nodeid=values[0], location=values[1])
+                hook.pytest_runtest_logstart(nodeid=values[0], location=values[1])
             case "report":
-                report = self._report(values[0])
+                report = hook.pytest_report_from_serializable(config=config, data=values[0])
                 if values[1]:
                     bdd.restore_scenario(report, values[1])
-                self._log(report)
+                self._log(node, report, retried)
             case "finish":
-                self._running = None
-                self._hook.pytest_runtest_logfinish(nodeid=values[0], location=values[1])
+                hook.pytest_runtest_logfinish(nodeid=values[0], location=values[1])
             case "collectreport":
-                if self._is_news((values[0]["nodeid"], values[0]["outcome"])):
-                    self._hook.pytest_collectreport(report=self._report(values[0]))
+                if self._is_news(node, (values[0]["nodeid"], values[0]["outcome"])):
+                    report = hook.pytest_report_from_serializable(config=config, data=values[0])
+                    hook.pytest_collectreport(report=report)
             case "warning":
-                self._warn(*values)
+                source, module, name, about = values
+                if about["when"] == "runtest" or self._is_news(node, source):
+                    about["warning_message"] = _warning(module, name, *source)
+                    hook.pytest_warning_recorded.call_historic(kwargs=about)
             case "end":
-                self._node.workeroutput = values[0]
+                node.workeroutput = values[0]
             case "node" | "collected":
                 pass
             case _:
                 unreachable(kind)
 
-    def _log(self, report: Any) -> None:
-        if report.failed and report.nodeid in self._retried:
+    def _is_news(self, node: xdist.Node, key: object) -> bool:
+        """Whether no other worker has said this. Each one that imports a module repeats it."""
+        return self._first_said_by.setdefault(key, node) is node
+
+    def _log(self, node: xdist.Node, report: Any, retried: set[str]) -> None:
+        if report.failed and report.nodeid in retried:
             report.outcome = "rerun"  # as pytest-rerunfailures has it, which reporters know
-        self.failures += report.failed
-        self._node.sign(report)
-        self._hook.pytest_runtest_logreport(report=report)
+        self.failed_reports += report.failed
+        node.sign(report)
+        node.config.hook.pytest_runtest_logreport(report=report)
 
-    def add_death(self, reason: str) -> None:
-        if self._running:
-            nodeid, location = self._running
-            text = f"its worker ended: {reason}"
-            self._log(pytest.TestReport(nodeid, location, {}, "failed", text, "call"))
-            self._log(pytest.TestReport(nodeid, location, {}, "passed", None, "teardown"))
-            self.add("finish", [nodeid, location])
 
-    def _warn(self, text: str, module: str, name: str, file: str, line: int, *about: Any) -> None:
-        when, nodeid, location = about
-        if when == "runtest" or self._is_news((text, file, line)):
-            category = getattr(sys.modules.get(module), name, None)
-            if not isinstance(category, type):
-                category = type(name, (Warning,), {"__module__": module})
-            message = warnings.WarningMessage(text, category, file, line)
-            self._hook.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": message,
-                    "when": when,
-                    "nodeid": nodeid,
-                    "location": location,
-                }
-            )
+def _warning(module: str, name: str, text: str, file: str, line: int) -> warnings.WarningMessage:
+    category = getattr(sys.modules.get(module), name, None)
+    if not isinstance(category, type):
+        category = type(name, (Warning,), {"__module__": module})
+    return warnings.WarningMessage(text, category, file, line)

@@ -60,7 +60,7 @@ class Membership:
         if self._conftest_saw_a_worker or self._session["limit"] == "one-per-cell":
             for hook in config.hook.pytest_configure.get_hookimpls():
                 if known_plugins.is_unknown(hook):
-                    needs.take_session_hook(hook)
+                    needs.take_session_hook(config, hook)
         self.review(config)
         if self._conftest_saw_a_worker and needs.plain_hook:
             self._give_way("its conftest files were imported as a worker's")
@@ -79,16 +79,16 @@ class Membership:
             if known_plugins.is_unknown(hook):
                 before_more = functools.partial(self._take_session_hook, self._config, hook)
                 pytest_internals.replace_hook(hook, configuring.watched(hook.function, before_more))
-            if self._may_see_plain_pytest(hook):
+            if self._may_see_plain_pytest(self._config, hook):
                 pytest_internals.surround_hook(hook, lambda: self._identity.shown(False))
 
     def _take_session_hook(self, config: pytest.Config, hook: pluggy.HookImpl) -> None:
-        self._needs.take_session_hook(hook)
+        self._needs.take_session_hook(config, hook)
         self._meet_needs(config)
 
-    def _may_see_plain_pytest(self, hook: pluggy.HookImpl) -> bool:
+    def _may_see_plain_pytest(self, config: pytest.Config, hook: pluggy.HookImpl) -> bool:
         known = known_plugins.row_of(hook)
-        return known.plain if known else not self._needs.expects_workers(hook)
+        return known.plain if known else not self._needs.expects_workers(config, hook)
 
     def review(self, config: pytest.Config) -> None:
         """Meet the needs of the plugins and conftest files that are loaded by now."""
@@ -99,7 +99,8 @@ class Membership:
                 is_due = not known_plugins.is_unknown(hook) or (
                     self._needs.plain_hook and name in _PLAIN_HOOKS
                 )
-                if is_due and hook not in self._seen_hooks and self._may_see_plain_pytest(hook):
+                is_new = hook not in self._seen_hooks
+                if is_due and is_new and self._may_see_plain_pytest(config, hook):
                     self._seen_hooks.add(hook)
                     pytest_internals.surround_hook(hook, lambda: self._identity.shown(False))
                     if name not in _PLAIN_HOOKS:

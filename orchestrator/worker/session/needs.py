@@ -37,13 +37,12 @@ class Needs:
     def __init__(self, worker: WorkerConfig) -> None:
         self._worker = worker
         self._may_choose = worker["collect"] != "lazy"
-        self.follows_xdist = worker["session_hooks"] == "xdist"
+        self._follows_xdist = worker["session_hooks"] == "xdist"
         self.lead = self.keeps_order = self._only_hooks_want_all = False
         self.why_all_tests = self.why_one_worker = ""
         self.plain_hook = ""  # an unknown hook for the whole session, that gets a plain pytest
         self.markers: dict[str, str] = {}  # that relate tests, each with its plugin
         self.rewriters: set[str] = set()  # packages that rewrite files to suit the tests they saw
-        self._with_node_hooks: list[object] = []
 
     @property
     def limit(self) -> WorkerLimit:
@@ -61,7 +60,7 @@ class Needs:
 
     def review(self, config: pytest.Config) -> None:
         """Add what the plugins that are loaded by now need."""
-        self.follows_xdist |= xdist.is_installed(config)
+        self._follows_xdist |= xdist.is_installed(config)
         for name, known in known_plugins.installed(config):
             if known_plugins.is_active(known, config):
                 self._take_known(name.replace("_", "-"), known)
@@ -70,10 +69,10 @@ class Needs:
                 reason = f"{name.replace('_', '-')} rewrites files to suit the tests that it sees"
                 self.why_all_tests = self.why_all_tests or reason
                 self.need_one_worker(reason)
-        self._with_node_hooks = [hook.plugin for hook in unknown_hooks(config, xdist.NODE_HOOKS)]
-        self.lead |= bool(self._with_node_hooks) or pytest_internals.limits_warnings(config)
+        self.lead |= any(unknown_hooks(config, xdist.NODE_HOOKS))
+        self.lead |= pytest_internals.limits_warnings(config)
         for hook in unknown_hooks(config, SESSION_HOOKS):
-            self.take_session_hook(hook)
+            self.take_session_hook(config, hook)
         for hook in unknown_hooks(config, COLLECTION_HOOKS):
             self._only_hooks_want_all |= not self.why_all_tests
             self.need_all_tests(f"{self.name_of(hook)} may need the list of all tests")
@@ -88,12 +87,13 @@ class Needs:
             self.keeps_order |= known.keeps_order
             self.markers.update(dict.fromkeys(known.markers, name))
 
-    def expects_workers(self, hook: pluggy.HookImpl) -> bool:
+    def expects_workers(self, config: pytest.Config, hook: pluggy.HookImpl) -> bool:
         """Whether an unknown hook is taken to be right with xdist's controller and workers."""
-        return self.follows_xdist or any(hook.plugin is other for other in self._with_node_hooks)
+        node_hooks = unknown_hooks(config, xdist.NODE_HOOKS)
+        return self._follows_xdist or any(hook.plugin is other.plugin for other in node_hooks)
 
-    def take_session_hook(self, hook: pluggy.HookImpl) -> None:
-        if self.expects_workers(hook):
+    def take_session_hook(self, config: pytest.Config, hook: pluggy.HookImpl) -> None:
+        if self.expects_workers(config, hook):
             self.lead = True
         elif not self.plain_hook:
             self.plain_hook = self.name_of(hook)
