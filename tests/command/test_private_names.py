@@ -82,7 +82,7 @@ OF_PYTEST = """
             yield
         pytestconfig.pluginmanager.register(listener := Listener())
         caller = pytestconfig.hook.pytest_deselected
-        [hook] = [one for one in caller.get_hookimpls() if one.plugin is listener]
+        [hook] = [hook for hook in caller.get_hookimpls() if hook.plugin is listener]
         internals.surround_hook(hook, around)
         caller(items=[])
         internals.silence(pytestconfig, listener, ["pytest_deselected"])

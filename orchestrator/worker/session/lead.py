@@ -35,6 +35,7 @@ class Lead:
         for name in xdist.VARIABLES:
             os.environ.pop(name, None)
         self._variables_at_start = dict(os.environ)
+        self._config: pytest.Config | None = None
         self._nodes: dict[str, xdist.Node] = {}
         self._heard_from = 0
         self._collected: set[str] = set()
@@ -59,16 +60,14 @@ class Lead:
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_cmdline_main")
     def pytest_before_plugins(self, config: pytest.Config) -> Generator[None, object, object]:
         self._needs.review(config)
-        self._silence_plain_hooks(config)
+        self._config = config
+        self.pytest_plugin_registered()
         return (yield)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
-        self._silence_plain_hooks(session.config)  # of the plugins that others have registered
-        return (yield)
-
-    def _silence_plain_hooks(self, config: pytest.Config) -> None:
+    def pytest_plugin_registered(self) -> None:
         """Take off the hooks to which each worker is a plain pytest, since they work there."""
+        if not (config := self._config):
+            return
         for hook in list(unknown_hooks(config, SESSION_HOOKS)):
             if not self._needs.expects_workers(config, hook):
                 pytest_internals.silence(config, hook.plugin, _OF_A_PLAIN_PYTEST)
@@ -104,10 +103,8 @@ class Lead:
 
     def _load_conftests(self, config: pytest.Config, paths: list[str]) -> None:
         """Load the conftest files that a worker found by collecting, which the lead never does."""
-        if missing := sorted(set(paths).difference(pytest_internals.conftests_of(config))):
-            for path in missing:
-                pytest_internals.load_conftest(config, Path(path))
-            self._silence_plain_hooks(config)
+        for path in sorted(set(paths).difference(pytest_internals.conftests_of(config))):
+            pytest_internals.load_conftest(config, Path(path))
 
     def _set_up(self, config: pytest.Config, command: NodeUp) -> None:
         self._load_conftests(config, command["conftests"])
