@@ -20,7 +20,7 @@ from ..options import Options
 from ..results import failure_text, skip_reason, summary_line
 from ..session import known_plugins
 from ..session.membership import Membership
-from ..session.needs import Needs
+from ..session.needs import ORDERING_HOOKS, Needs, unknown_hooks
 from . import order
 
 _SITE_PACKAGES = tuple(
@@ -126,10 +126,11 @@ class Collection:
         return (yield)
 
     def _import_the_rest(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        """Add the tests of all modules that hooks have not seen, in pytest's order."""
         named = {item.nodeid for item in items}
-        for module in list(self._deferred):
-            for node in self._deferred.pop(module):
-                items.extend(item for item in session.genitems(node) if item.nodeid not in named)
+        self._open(session, *self._deferred)
+        for module in list(self._opened):
+            items.extend(item for item in self._opened.pop(module) if item.nodeid not in named)
         places = {module: place for place, module in enumerate(self.modules)}
         items.sort(key=lambda item: places.get(self.module_of(item.path), len(places)))
 
@@ -186,29 +187,49 @@ class Collection:
 
     def load(self, session: pytest.Session, module: str) -> dict[str, pytest.Item]:
         """Import a module if that is still to do, and return its selected tests by id."""
-        items = self._items.pop(module, [])
         self._open(session, module)
-        if (fresh := self._opened.pop(module, None)) is not None:
-            named = {item.nodeid for item in items}
-            session.items = fresh = [item for item in fresh if item.nodeid not in named]
-            hook = session.config.hook
-            hook.pytest_collection_modifyitems(session=session, config=session.config, items=fresh)
-            hook.pytest_collection_finish(session=session)
-            session.testscollected += len(session.items)
-            items += session.items
+        if module in self._opened:
+            self._show_to_hooks(session, module)
+        items = self._items[module]
         if not self.has_all_tests and self._worker["collect"] == "auto":
             self._allow_for_wide_fixtures(session, items)
         return self._by_id(items)
 
-    def _open(self, session: pytest.Session, module: str) -> None:
-        if nodes := self._deferred.pop(module, None):
-            self._opened[module] = [item for node in nodes for item in session.genitems(node)]
+    def _open(self, session: pytest.Session, *modules: str) -> None:
+        for module in modules:
+            if nodes := self._deferred.pop(module, None):
+                self._opened[module] = [item for node in nodes for item in session.genitems(node)]
+
+    def _show_to_hooks(self, session: pytest.Session, module: str) -> None:
+        """Let the hooks select among a module's tests. An unknown one is shown all tests."""
+        config, is_auto = session.config, self._worker["collect"] == "auto"
+        # One that was there from the start would have had every module imported by now.
+        late = next(unknown_hooks(config, ORDERING_HOOKS), None) if is_auto else None
+        if late:
+            self._link.notice(
+                f"{self._needs.name_of(late)} is loaded by a test module, too late to order tests "
+                'or to apply to all of them; set collect = "all"'
+            )
+            items = [item for selected in self._items.values() for item in selected]
+            earlier = set(items)
+            self._import_the_rest(session, items)
+            self._link.begin("import", module)
+        else:
+            named, earlier = {item.nodeid for item in self._items[module]}, set()
+            items = [item for item in self._opened.pop(module) if item.nodeid not in named]
+        session.items = items
+        config.hook.pytest_collection_modifyitems(session=session, config=config, items=items)
+        session.items = [item for item in session.items if item not in earlier]
+        config.hook.pytest_collection_finish(session=session)
+        session.testscollected += len(session.items)
+        for item in session.items:
+            own = self.module_of(item.path) if late else module
+            self._items[own if own in self.modules else module].append(item)
 
     def _allow_for_wide_fixtures(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         """Deal with what outlasts a module, and shows only once the module has been imported."""
         if any(not _PATCHING.isdisjoint(getattr(item, "fixturenames", ())) for item in items):
-            for module in list(self._deferred):
-                self._open(session, module)
+            self._open(session, *self._deferred)
         if len(self.modules) > 1 and any(map(is_given_wide_parameters, items)):
             self._link.notice(
                 "tests give parameters to a fixture that modules share, so each module builds it "
