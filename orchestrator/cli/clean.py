@@ -38,6 +38,9 @@ def _in_the_matrices(project: Project, store: Store) -> tuple[list[EnvironmentSp
     """Return the specs that cells would use now, locked or not, and the fingerprints to keep."""
     specs, last_built = [], []
     for cell in project.cells:
+        if cell.install.environment:  # whose command is not run for this
+            last_built.append(store.last_inputs(cell.id))
+            continue
         try:
             recipe = recipe_for(bind(cell, project.root, os.environ), project.root)
             specs.append(store.spec(recipe))

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from orchestrator.cli import shared
+from orchestrator.environments.spec.existing import environment_of
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.store.folders import Store
 from orchestrator.environments.uv import interpreters
@@ -63,7 +64,14 @@ def _findings(
 ) -> Iterator[_Finding]:
     try:
         cell = bind(selected.cell, store.root, os.environ)
-        if store.why_unusable(store.spec(recipe_for(cell, store.root))):
+        if isinstance(cell.install.environment, tuple):  # such a command may install things
+            yield "can run", "its `environment` is asked for its Python when it runs"
+        elif cell.install.environment:
+            found = environment_of(cell, store.root)
+            is_named = cell.axes.get("python", found.python) in (found.python, found.version)
+            state = "can run" if is_named else "cannot run"
+            yield state, f"its `environment` has Python {found.python} at {found.executable}"
+        elif store.why_unusable(store.spec(recipe_for(cell, store.root))):
             yield python(cell.axes["python"])
             yield "can run", "its environment is not built yet"
     except OrchestratorError as error:

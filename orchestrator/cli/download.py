@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     project, selection = shared.selection_of(args)
     root, tools = project.root, Tools(project.root, shared.say)
-    for cell in {pylock.lock_path(chosen.cell, root): chosen.cell for chosen in selection}.values():
+    for cell in pylock.cells_by_lock(selection, tools).values():
         recipe = recipe_for(bind(cell, root, os.environ, only_install=True), root)
         if args.locked or not pylock.why_stale(cell, recipe, root):
             recipe = pylock.locked(cell, recipe, root)

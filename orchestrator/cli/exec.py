@@ -23,7 +23,7 @@ from orchestrator.matrix.model import Group, bind
 from orchestrator.matrix.project import project_or_current
 from orchestrator.matrix.selection import select_one
 from orchestrator.runner.job import Job
-from orchestrator.runner.shell.provisioning import environment_specs
+from orchestrator.runner.shell.provisioning import environment_specs, with_its_python
 from orchestrator.runner.shell.worker_config import variables
 
 EXAMPLE = "orchestrator exec gpu-ft-py3.14t-cu13 -- pytest --pdb tests/gpu/ipc"
@@ -52,7 +52,8 @@ def execute(args: argparse.Namespace) -> int:
     project = project_or_current(Path.cwd())
     root, selected = project.root, select_one(project, args.cell)
     cell, options, store = bind(selected.cell, root, os.environ), install_options(args), Store(root)
-    [spec] = environment_specs([Job(cell, selected.groups)], options, store)
+    job = with_its_python(Job(cell, selected.groups), root)
+    cell, [spec] = job.cell, environment_specs([job], options, store)
     if isinstance(spec, CannotRun):
         raise spec
     environment = store.provide(spec, cell.id, Tools(root, shared.say, options.may_download_python))
@@ -69,7 +70,7 @@ def execute(args: argparse.Namespace) -> int:
     program = shutil.which(command[0], path=env["PATH"])
     if program is None:
         raise UsageError(f"{command[0]}: no such command in {cell.id}; add it to `deps`")
-    is_outside = not Path(program).is_relative_to(environment.folder)
+    is_outside = Path(program).parent != environment.python.parent and environment.is_needed
     if is_outside and re.fullmatch(r"(pip|python)[\d.]*t?", command[0]):
         raise UsageError(f"{command[0]} is not the cell's but {program}; use `python` or `uv pip`")
     if sys.platform == "win32":

@@ -22,12 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     project, selection = shared.selection_of(args)
     root, tools = project.root, Tools(project.root, shared.say)
-    cells = {pylock.lock_path(chosen.cell, root): chosen.cell for chosen in selection}
+    cells = pylock.cells_by_lock(selection, tools)
     for path, cell in cells.items():
         recipe = recipe_for(bind(cell, root, os.environ, only_install=True), root)
         pylock.write_lock(cell, recipe, path, tools, args.upgrade)
         print(shared.shown(path))
-    in_use = {pylock.lock_path(cell, root) for cell in project.cells}
+    in_use = {
+        pylock.lock_path(cell, root) for cell in project.cells if not cell.install.environment
+    }
     for path in sorted((root / pylock.LOCKS).glob("pylock.*.toml")):
         if path not in in_use and pylock.is_ours(path):
             path.unlink()

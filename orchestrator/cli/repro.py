@@ -13,6 +13,7 @@ from pathlib import Path
 
 from orchestrator.cli import shared
 from orchestrator.cli.finish import install_options, publish, run_with_progress
+from orchestrator.environments.spec.existing import environment_of
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError, suggest
@@ -21,6 +22,7 @@ from orchestrator.machine import gpus as machine_gpus
 from orchestrator.matrix.project import find_root
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import failures
+from orchestrator.record.diff import package_changes
 from orchestrator.record.store import read_one
 from orchestrator.record.types import FAILING, Cell, Record, Test
 from orchestrator.record.verdicts import exit_code
@@ -86,6 +88,8 @@ def _job(recorded: Cell, root: Path, args: argparse.Namespace) -> Job:
 
 def _with_nearest_python(job: Job, recorded: Cell, tools: Tools) -> tuple[Job, str]:
     """The recorded patch release if it is installed, or else any of the cell's version."""
+    if job.cell.install.environment:
+        return job, environment_of(job.cell, tools.root).version
     request, python = job.cell.axes["python"], job.cell.python
     if named := job.cell.install.interpreter:
         return job, interpreters.obtain(request, tools, named).version
@@ -120,8 +124,10 @@ def _differences(record: Record, recorded: Cell, python: str, root: Path) -> Ite
             yield f"  differs: {what} was {then}; here it is {now}"
 
 
-def _other_builds(recorded: Cell, here: Cell) -> Iterator[str]:
-    """Packages whose name and version do not say what they hold."""
+def _other_packages(recorded: Cell, here: Cell) -> Iterator[str]:
+    """Name the packages that differ: in an `environment`, or as builds of one version."""
+    for _, name, then, now in package_changes(recorded, here) if "layer" in recorded else ():
+        yield f"  differs: {name} was {then or 'absent'}; here it is {now or 'absent'}"
     for name, digest in recorded.get("builds", {}).items():
         if (now := here.get("builds", {}).get(name, digest)) != digest:
             yield f"  differs: {name} is another build; it was {digest}, and here it is {now}"
@@ -135,6 +141,8 @@ def _commands(job: Job) -> Iterator[str]:
         building += [f"-C{name}={value}" for value in values]
     if building:
         yield f"  builds with: {shell_words(building)}"
+    if named := settings.get("environment"):
+        yield f"  environment: {named if isinstance(named, str) else shell_words(named)}"
     if interpreter := settings.get("interpreter"):
         yield f"  interpreter: {interpreter}"
     for step in settings.get("setup", []):
@@ -162,8 +170,8 @@ def _refuse_without_tests(cells: list[Cell], root: Path, args: argparse.Namespac
 
 
 def _intent(job: Job) -> Iterator[str]:
-    cell = job.cell
-    yield f"  installs: {' '.join(cell.settings.get('deps', [])) or 'what its settings name'}"
+    cell, otherwise = job.cell, "nothing" if job.exact else "what its settings name"
+    yield f"  installs: {' '.join(cell.settings.get('deps', [])) or otherwise}"
     if indexes := cell.settings.get("indexes"):
         yield f"  from: {' '.join(indexes)}"
     yield from _commands(job)
@@ -198,7 +206,7 @@ def execute(args: argparse.Namespace) -> int:
     for recorded in cells:
         job, python = _with_nearest_python(_job(recorded, root, args), recorded, tools)
         differences = list(_differences(record, recorded, python, root))
-        if not differences and recorded.get("builds"):
+        if not differences and (recorded.get("builds") or "layer" in recorded):
             alike_so_far.add(recorded["id"])  # only the installed packages can tell
         elif not differences:
             differences = [_NO_DIFFERENCE]
@@ -211,7 +219,7 @@ def execute(args: argparse.Namespace) -> int:
     )
     finished = run_with_progress(root, jobs, options, args.out)
     for recorded, here in zip(cells, finished.record["cells"], strict=False):
-        differences = list(_other_builds(recorded, here))
+        differences = list(_other_packages(recorded, here))
         if differences or (recorded["id"] in alike_so_far and here["packages"]):
             shared.say(printable("\n".join([recorded["id"], *(differences or [_NO_DIFFERENCE])])))
     publish(finished.record, finished.folder, root, {})

@@ -20,7 +20,14 @@ from orchestrator.record import types
 from orchestrator.runner.job import Job, Script
 from orchestrator.runner.run import RECORDED_VARIABLES
 
-_RESOLVED_ALREADY = ("requirements", "dependency-groups", "constraints", "extras", "refresh")
+_RESOLVED_ALREADY = (
+    "requirements",
+    "dependency-groups",
+    "constraints",
+    "extras",
+    "refresh",
+    "lock",
+)
 
 
 def job_of(recorded: types.Cell, root: Path) -> Job:
@@ -33,10 +40,14 @@ def job_of(recorded: types.Cell, root: Path) -> Job:
         settings = {key: value for key, value in settings.items() if key not in _RESOLVED_ALREADY}
         settings.update(deps=_exact_packages(recorded, root), bindings=False, package="none")
     try:
-        if not re.fullmatch(NAME, recorded["id"]) or "python" not in recorded["axes"]:
+        if not re.fullmatch(NAME, recorded["id"]) or not (
+            "python" in recorded["axes"] or "environment" in settings
+        ):
             raise Invalid("is not a cell")
         values = {axis: axes.checked_value(axis, text) for axis, text in recorded["axes"].items()}
-        cell = make_cell(recorded["id"], recorded.get("matrix", ""), values, settings)
+        cell = make_cell(
+            recorded["id"], recorded.get("matrix", ""), values, settings, (), _python_of(recorded)
+        )
         if not set(cell.group_names).issuperset(test["group"] for test in recorded["tests"]):
             raise Invalid("has tests of a group that its settings lack")
     except Invalid as error:
@@ -53,9 +64,16 @@ def job_of(recorded: types.Cell, root: Path) -> Job:
         hash_seed=recorded.get("hash_seed"),
         shuffle_seed=recorded.get("shuffle_seed"),
         recorded_ids=[test["id"] for test in recorded["tests"]],
+        run_options=tuple(recorded.get("run_options", ())),
         exact=bool(recorded["packages"]),
         environment=inherited | {k: v for k, v in variables.items() if k in RECORDED_VARIABLES},
     )
+
+
+def _python_of(recorded: types.Cell) -> str:
+    """The measured Python as a value of the python axis, or nothing."""
+    found = re.match(r"3\.[0-9]+", str(recorded["facts"].get("python")))
+    return found[0] + "t" * bool(recorded["facts"].get("free_threaded")) if found else ""
 
 
 def _with_secrets(argument: str) -> str:
@@ -70,7 +88,11 @@ def _exact_packages(recorded: types.Cell, root: Path) -> list[str]:
                 f"{recorded['id']} installed {name} from {source}, which is not here; "
                 "download or build it first"
             )
-    return [sources.get(name, f"{name}=={pin}") for name, pin in recorded["packages"].items()]
+    # What an `environment` has is taken as it is here.
+    pins = {
+        name: recorded["packages"].get(name) for name in recorded.get("layer", recorded["packages"])
+    }
+    return [sources.get(name, f"{name}=={pin}") for name, pin in pins.items() if pin]
 
 
 def with_group(job: Job, name: str, **changes: Any) -> Job:

@@ -42,6 +42,7 @@ from orchestrator.runner.shell.provisioning import (
     environment_specs,
     gpus_for,
     unmet_needs,
+    with_its_python,
 )
 from orchestrator.runner.shell.supervisor import Supervisor
 from orchestrator.runner.shell.worker_config import RunFacts
@@ -76,7 +77,7 @@ def run(
     """Run the jobs. `meanwhile` is called while the first workers start."""
     check_wrappers(jobs)
     store = Store(root)
-    jobs = [_seeded(job) for job in jobs]
+    jobs = [_seeded(with_its_python(job, root)) for job in jobs]
     specs = environment_specs(jobs, options, store)
     gpus = gpus_for(jobs)
     plans = [_plan(job, spec, root, options, gpus) for job, spec in zip(jobs, specs, strict=True)]

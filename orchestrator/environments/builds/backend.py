@@ -170,7 +170,7 @@ class Backend:
             environ["GIT_CEILING_DIRECTORIES"] = str(self._folder)
         if program := compiler_cache(environ):
             environ = self._with_compiler_cache(program, environ, flags)
-        return layout.activated(self._installer.folder, environ)
+        return layout.activated(self._installer.folder, environ, bool(self._spec.recipe.below))
 
     def _with_compiler_cache(
         self, program: str, environ: Mapping[str, str], flags: str

@@ -7,7 +7,7 @@ import email
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
@@ -27,6 +27,7 @@ from orchestrator.matrix.files import read_pyproject, read_text, read_toml
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import Cell, bind, secrets_of
 from orchestrator.matrix.project import FOLDER
+from orchestrator.matrix.selection import Selected
 
 if TYPE_CHECKING:
     from packaging.pylock import Package, Pylock
@@ -103,6 +104,17 @@ def parse_lock(path: Path) -> Pylock:
         return Pylock.from_dict(table)
     except PylockValidationError as error:
         raise UsageError(f"{path}: is damaged ({error}); run `orchestrator lock`") from None
+
+
+def cells_by_lock(selection: Iterable[Selected], tools: Tools) -> dict[Path, Cell]:
+    """Return one cell for each lock. What a cell adds to an `environment` has none."""
+    cells = {}
+    for cell, *_ in selection:
+        if cell.install.environment:
+            tools.say(f"{cell.id} is left out: what it needs depends on its `environment`")
+        else:
+            cells[lock_path(cell, tools.root)] = cell
+    return cells
 
 
 def is_ours(path: Path) -> bool:

@@ -56,6 +56,7 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
     interpreter = recipe.interpreter and locate(recipe.interpreter, root)
     settings = {
         "the interpreter": interpreter and os.path.realpath(interpreter),
+        "its `environment`": recipe.below and recipe.below.fingerprint,
         "build-env": dict(recipe.build_env),
         "config-settings": dict(recipe.config_settings),
     }

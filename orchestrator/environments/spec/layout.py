@@ -68,11 +68,15 @@ def python_in(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def activated(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def activated(folder: Path, environ: Mapping[str, str], is_layer: bool = False) -> dict[str, str]:
     """Return the variables as the environment's `activate` script would leave them."""
     active = {name: value for name, value in environ.items() if name != "PYTHONHOME"}
     active["PATH"] = os.pathsep.join([str(python_in(folder).parent), *os.get_exec_path(environ)])
     active["VIRTUAL_ENV"] = str(folder)
+    if is_layer and active.get("PYTHONPATH"):  # through which Nix, for one, gives its packages
+        active["PYTHONPATH"] = os.pathsep.join(
+            [*map(str, site_packages(folder)), active["PYTHONPATH"]]
+        )
     return active
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import lines_of, read_nested
@@ -15,6 +15,9 @@ from orchestrator.environments.spec.urls import is_url
 from orchestrator.errors import CannotRun, UsageError, suggest
 from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.model import Cell, written_in
+
+if TYPE_CHECKING:
+    from orchestrator.environments.spec.existing import Existing
 
 # The worker leans on how these two behave inside, so their versions are bounded.
 RUN_PARALLEL_SERIES = "0.10"
@@ -63,6 +66,8 @@ class Recipe(NamedTuple):
     refresh: tuple[str, ...] = ()
     refresh_all: bool = False  # --refresh
     no_build: bool = False  # --no-build
+    below: Existing | None = None  # the user's environment, above which this one is a layer
+    has_setup: bool = False
 
     @property
     def lines_in_files(self) -> list[str]:
@@ -92,11 +97,12 @@ def _existing(local: Local, cell: Cell, root: Path) -> list[Local]:
     from orchestrator.environments.spec.wheel_tags import best_wheels
 
     found = [Path(name).as_posix() for name in glob.glob(written, root_dir=root, recursive=True)]
-    if chosen := best_wheels(found, cell.axes):
+    python = cell.install.python
+    if python and (chosen := best_wheels(found, {**cell.axes, "python": python})):
         return [local._replace(path=Path(os.path.normpath(root / name))) for name in chosen]
     instead = f"only {', '.join(sorted(found)[:5])}" if found else "no file"
     raise CannotRun(
-        f"{written_in(cell, 'deps')}: no wheel for Python {cell.axes['python']}: "
+        f"{written_in(cell, 'deps')}: no wheel for Python {python}: "
         f"{written} matches {instead}; build one first"
     )
 
@@ -125,11 +131,12 @@ def _is_among(name: str, known: Iterable[str]) -> bool:
     return name in known or normal_name(name) in map(normal_name, known)
 
 
-def _the_project(cell: Cell, root: Path) -> list[Local]:
+def _the_project(cell: Cell, root: Path, below: Existing | None) -> list[Local]:
     install = cell.install
     pyproject = read_pyproject(root / "pyproject.toml")
     project = pyproject.get("project")
-    package = install.package or ("editable" if project else "none")
+    is_there = project and below and normal_name(str(project.get("name"))) in below.packages
+    package = install.package or ("editable" if project and not is_there else "none")
     if package == "none":
         if install.extras and not install.package:
             raise UsageError(
@@ -150,10 +157,12 @@ def _the_project(cell: Cell, root: Path) -> list[Local]:
     return [Local(root, extras, package == "editable")]
 
 
-def recipe_for(cell: Cell, root: Path) -> Recipe:
+def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
     """Return the recipe of a bound cell. This reads the project's files, and runs nothing."""
     install = cell.install
-    specifiers, local = list(IMPLIED), _the_project(cell, root)
+    specifiers, local = list(IMPLIED), _the_project(cell, root, below)
+    if install.environment and all(max(own.threads, own.iterations) == 1 for own in cell.groups):
+        specifiers.remove(RUN_PARALLEL)
     for dependency in install.deps:
         if found := as_local(dependency, root):
             local += _existing(found, cell, root)
@@ -162,7 +171,7 @@ def recipe_for(cell: Cell, root: Path) -> Recipe:
     if isinstance(install.bindings, str):
         is_bare = install.bindings[0] in "<>=!~"
         specifiers.append(f"cuda-bindings{install.bindings}" if is_bare else install.bindings)
-    elif install.bindings and install.cuda:
+    elif install.bindings and install.cuda and not install.environment:
         specifiers.append(f"cuda-bindings=={cell.cuda_major}.*")
 
     texts: dict[str, str] = {}
@@ -180,7 +189,7 @@ def recipe_for(cell: Cell, root: Path) -> Recipe:
     lines = [line for text in texts.values() for line in lines_of(text)]
     mentioned = (as_local(line.partition(";")[0].strip(), root) for line in lines)
     constraints, cuda_minor = [], None
-    if install.cuda and "." in install.cuda:
+    if install.cuda and "." in install.cuda and not install.environment:
         cuda_minor = ".".join(install.cuda.split(".")[:2])
         constraints.append(f"cuda-toolkit=={cuda_minor}.*")
     for name in install.refresh:
@@ -213,6 +222,8 @@ def recipe_for(cell: Cell, root: Path) -> Recipe:
         resolution=install.resolution,
         prerelease=install.prerelease,
         refresh=install.refresh,
+        below=below,
+        has_setup=bool(cell.setup),
     )
 
 

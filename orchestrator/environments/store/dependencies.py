@@ -44,6 +44,9 @@ def _resolve(installer: Installer, outlines: Outlines, recipe: Recipe, more: Seq
     if recipe.wheel_folder or not installer.spec.uv.not_isolated:
         installer.install(["--exact", *more, *wanted], constraints)
         return
+    if recipe.below:  # which has what sdists are built against
+        installer.install(["--exact", *more, *wanted], constraints, recipe.below.versions)
+        return
     # Some sdists are built against the other packages. A lock says which, before any is built.
     lock, tools = outlines.folder / "pylock.resolved.toml", installer.tools
     command = ["pip", "compile", "-q", f"--python={installer.python}", f"--output-file={lock}"]

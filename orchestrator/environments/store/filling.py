@@ -17,8 +17,9 @@ from orchestrator.environments.spec.recipe import Local, normal_name
 from orchestrator.environments.spec.urls import url_of_origin, without_credentials
 from orchestrator.environments.store import dependencies
 from orchestrator.environments.store.manifest import Manifest
-from orchestrator.environments.uv import bytecode, interpreters, toolkit
+from orchestrator.environments.uv import bytecode, interpreters, layer, toolkit
 from orchestrator.environments.uv.installer import Installer
+from orchestrator.environments.uv.interpreters import Interpreter
 from orchestrator.environments.uv.outlines import Outlines
 from orchestrator.errors import CannotRun
 from orchestrator.matrix.files import read_pyproject
@@ -41,7 +42,10 @@ class Filler:
 
     def create(self) -> None:
         recipe, folder = self._recipe, self._folder
-        interpreter = interpreters.obtain(recipe.python, self._tools, recipe.interpreter)
+        if below := recipe.below:
+            interpreter = Interpreter(below.executable, below.version, below.free_threaded)
+        else:
+            interpreter = interpreters.obtain(recipe.python, self._tools, recipe.interpreter)
         if folder.exists():
             (folder / layout.MANIFEST).unlink(missing_ok=True)
             files.remove_tree(folder)
@@ -52,7 +56,8 @@ class Filler:
         at_urls = map(_NAME_AT_URL.match, (*recipe.specifiers, *recipe.lines_in_files))
         fetched = {normal_name(found[1]) for found in at_urls if found}
         builder = Builder(self._installer, interpreter.executable, self._attempts)
-        self._fill(builder, fetched | self._wheels_in_folders() | self._refreshed, is_new=True)
+        fetched |= self._wheels_in_folders().difference(below.packages if below else ())
+        self._fill(builder, fetched | self._refreshed, is_new=True)
         bytecode.compile_packages(folder, interpreter, self._tools)
         self._describe(interpreter.executable).write(folder)
 
@@ -116,7 +121,8 @@ class Filler:
         return trees
 
     def _build(self, builder: Builder, local: Local, name: str) -> Build:
-        cell = {own.name: own.version for own in self._installed() if not _is_tree(own)}
+        cell = self._recipe.below.versions if self._recipe.below else {}
+        cell |= {own.name: own.version for own in self._installed() if not _is_tree(own)}
         if not self._spec.uv.isolates(name):
             unversioned = self._wheels_in_folders()  # whose files may change under one version
             for own in self._installed():
@@ -156,6 +162,8 @@ class Filler:
         return sources.digest(needs)
 
     def _describe(self, base: str) -> Manifest:
+        if self._recipe.below:
+            layer.finish(self._folder, self._recipe.below, self._tools)
         installed, from_folders = self._installed(), self._wheels_in_folders()
         packages = {own.name: own.version for own in installed}
         archives = {own.name: local.path for own in installed if (local := own.local)}

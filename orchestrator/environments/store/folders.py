@@ -20,6 +20,7 @@ from orchestrator.errors import CannotRun
 
 if TYPE_CHECKING:
     from orchestrator.environments.builds.wheels import Survey
+    from orchestrator.environments.spec.existing import Existing
 
 _COPY = "+"  # between a folder's name and the number of a copy
 
@@ -32,13 +33,18 @@ class Environment(NamedTuple):
     sources: dict[str, str]
     builds: dict[str, str]  # a digest for each package that was built or came from a local wheel
     notices: tuple[str, ...] = ()
+    below: Existing | None = None  # the user's own, above which `folder` is a layer
+    is_needed: bool = True  # false for a layer with nothing in it, which need not even exist
 
     @property
     def python(self) -> Path:
+        if self.below and not self.is_needed:
+            return Path(self.below.executable)
         return layout.python_in(self.folder)
 
     def activate(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return layout.activated(self.folder, environ)
+        active = self.below.activate(environ) if self.below else dict(environ)
+        return layout.activated(self.folder, active, bool(self.below)) if self.is_needed else active
 
 
 def original_of(folder: Path) -> Path:
@@ -80,7 +86,9 @@ def _claim(folder: Path) -> bool:
     return True
 
 
-def _use(folder: Path, manifest: Manifest, *notices: str) -> Environment | None:
+def _use(
+    folder: Path, manifest: Manifest, spec: EnvironmentSpec, *notices: str
+) -> Environment | None:
     try:
         files.mark_in_use(folder)
     except FileNotFoundError:
@@ -88,8 +96,11 @@ def _use(folder: Path, manifest: Manifest, *notices: str) -> Environment | None:
     if Manifest.read(folder) != manifest:
         files.release(folder)
         return None
-    said = (*manifest.notices, *notices)
-    return Environment(folder, manifest.packages, manifest.sources, manifest.builds, said)
+    said, below = (*manifest.notices, *notices), spec.recipe.below
+    is_needed = bool(not below or manifest.packages or spec.recipe.has_setup)
+    return Environment(
+        folder, manifest.packages, manifest.sources, manifest.builds, said, below, is_needed
+    )
 
 
 class Store:
@@ -105,8 +116,11 @@ class Store:
         self._failed: dict[Path, CannotRun] = {}
 
     def spec(self, recipe: Recipe) -> EnvironmentSpec:
-        if (key := repr(recipe.build_env)) not in self._uv_settings:
-            self._uv_settings[key] = UvSettings.read(self.root, {**os.environ, **recipe.build_env})
+        environ = recipe.below.activate(os.environ) if recipe.below else os.environ
+        if (
+            key := repr((recipe.build_env, recipe.below and recipe.below.changes))
+        ) not in self._uv_settings:
+            self._uv_settings[key] = UvSettings.read(self.root, {**environ, **recipe.build_env})
         return spec_of(recipe, self._uv_settings[key], self.folder)
 
     def _last_built(self, cell_id: str) -> Path:
@@ -168,12 +182,14 @@ class Store:
 
     def ready(self, spec: EnvironmentSpec) -> Environment | None:
         """Return the environment if it needs no build. The caller releases it after use."""
+        if spec.recipe.below and spec.recipe.below.meets(spec.recipe):
+            return Environment(spec.folder, {}, {}, {}, (), spec.recipe.below, is_needed=False)
         for folder in _with_copies(spec.folder):
             manifest = Manifest.read(folder)
             if not manifest or self._why_refresh(spec, folder):
                 continue
             if not any(self._reasons(spec, folder)):
-                return _use(folder, manifest, *_refresh_notices(spec))
+                return _use(folder, manifest, spec, *_refresh_notices(spec))
         return None
 
     def provide(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
@@ -225,7 +241,7 @@ class Store:
         if names and spec.listings.issuperset(names):
             remove(last)
         manifest = Manifest.read(folder)
-        if environment := manifest and _use(folder, manifest, *_refresh_notices(spec)):
+        if environment := manifest and _use(folder, manifest, spec, *_refresh_notices(spec)):
             return environment
         raise CannotRun(f"{folder} changed while it was being built; run again")
 
@@ -263,7 +279,7 @@ class Store:
                 if manifest and not manifest.damage(folder):
                     reason = self._explain(spec, folder, cell_id)
                     notice = f"--no-build: this ran on a stale build: {reason}"
-                    if environment := _use(folder, manifest, notice):
+                    if environment := _use(folder, manifest, spec, notice):
                         return environment
         raise CannotRun("--no-build: this cell has no finished build; run it once without the flag")
 

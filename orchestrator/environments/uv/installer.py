@@ -12,7 +12,7 @@ from orchestrator import files
 from orchestrator.environments.spec import layout, sources
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec
 from orchestrator.environments.spec.recipe import Local, Recipe, index_arguments
-from orchestrator.environments.uv import bytecode, outlines
+from orchestrator.environments.uv import bytecode, layer, outlines
 from orchestrator.environments.uv.tools import Tools
 
 # uv applies these to what a cell installs, and not to the requirements of a build.
@@ -28,13 +28,15 @@ _NOT_IN_UV_TOML = (
 def own_cache(recipe: Recipe, root: Path, against: object = None) -> Path | None:
     """Return a cache for uv, whose own mixes up builds with other variables or packages."""
     variables = {name: value for name, value in recipe.build_env.items() if name[:3] != "UV_"}
+    against = [against, recipe.below.fingerprint] if against and recipe.below else against
     name = f"uv-{sources.digest([variables, against] if against else variables)}"
     return root / files.STATE_FOLDER / "builds" / name if variables or against else None
 
 
 def build_variables(recipe: Recipe, root: Path, against: object = None) -> dict[str, str]:
     cache = own_cache(recipe, root, against)
-    return {**({"UV_CACHE_DIR": str(cache)} if cache else {}), **recipe.build_env}
+    activating = recipe.below.activate({}) if recipe.below else {}
+    return {**activating, **({"UV_CACHE_DIR": str(cache)} if cache else {}), **recipe.build_env}
 
 
 def build_arguments(recipe: Recipe) -> list[str]:
@@ -58,6 +60,8 @@ class Installer(NamedTuple):
     def create(self, interpreter: str) -> None:
         command = ["venv", "--no-project", "--allow-existing", "--python", interpreter]
         self.tools.uv([*command, self.folder], "create the environment")
+        if below := self.spec.recipe.below:
+            layer.connect(self.folder, below)
 
     def install(
         self, args: Sequence[str | Path], stdin: str = "", against: Mapping[str, str] | None = None
@@ -66,7 +70,8 @@ class Installer(NamedTuple):
         recipe = self.spec.recipe
         command = ["pip", "install", f"--python={self.python}", *build_arguments(recipe), *args]
         env = build_variables(recipe, self.tools.root, against)
-        self.tools.uv(command, "install the cell's packages", stdin=stdin, env=env)
+        with layer.showing_what_is_below(self.folder, recipe.below):
+            self.tools.uv(command, "install the cell's packages", stdin=stdin, env=env)
 
     def install_wheel(self, wheel: Path, name: str, source: Local) -> None:
         """Install a wheel of ours, so that it names its source tree as its origin."""
@@ -98,9 +103,10 @@ class Installer(NamedTuple):
         constraints = [f"-c {name}" for name in uv.environ.get("UV_BUILD_CONSTRAINT", "").split()]
         pinned = uv.get("build-constraint-dependencies") or []
         constraints += [pin if isinstance(pin, str) else pin["requirement"] for pin in pinned]
-        self._without_the_cells_variables().uv(
-            command, "install a build's requirements", stdin="\n".join(constraints)
-        )
+        with layer.showing_what_is_below(self.folder, recipe.below):
+            self._without_the_cells_variables().uv(
+                command, "install a build's requirements", stdin="\n".join(constraints)
+            )
 
     def _without_the_cells_variables(self) -> Tools:
         environ = {**os.environ, **build_variables(self.spec.recipe, self.tools.root)}

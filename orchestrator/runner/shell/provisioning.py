@@ -24,7 +24,7 @@ from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import gpus as machine_gpus
 from orchestrator.machine import host
 from orchestrator.machine.gpus import Gpus
-from orchestrator.matrix.model import Cell, secrets_of, written_in
+from orchestrator.matrix.model import Cell, bind, secrets_of, written_in
 from orchestrator.matrix.placeholders import escaped
 from orchestrator.protocol.masking import masked
 from orchestrator.record.events import CellFields
@@ -53,14 +53,33 @@ def groups_without_gpu(job: Job, gpus: Gpus) -> dict[str, str]:
     return {name: reason for name, reason in reasons.items() if reason}
 
 
+def with_its_python(job: Job, root: Path) -> Job:
+    """Give a cell that names no Python the one of its `environment`, if that can be had."""
+    cell = job.cell
+    if "python" in cell.axes or host.foreign(cell.axes):
+        return job
+    from orchestrator.environments.spec.existing import environment_of
+
+    try:
+        install = cell.install._replace(python=environment_of(cell, root).python)
+    except CannotRun:  # it is raised again when the cell is installed
+        return job
+    return job._replace(cell=bind(cell._replace(install=install), root, os.environ))
+
+
 def recipe_of(job: Job, options: Options, root: Path) -> Recipe:
-    recipe = recipe_for(job.cell, root)._replace(
+    below = None
+    if job.cell.install.environment:
+        from orchestrator.environments.spec.existing import environment_of
+
+        below = environment_of(job.cell, root)
+    recipe = recipe_for(job.cell, root, below)._replace(
         exact=job.exact,
         wheel_folder=options.wheel_folder,
         refresh_all=options.refresh,
         no_build=options.no_build,
     )
-    if options.locked:
+    if options.locked and not below:
         from orchestrator.environments.locks.pylock import locked
 
         return locked(job.cell, recipe, root)
@@ -163,7 +182,9 @@ class Provisioner:
                 self._deliver([cell], CannotRun(f"no usable GPU: {reason}", advice))
                 return
             message = f"groups {', '.join(reasons)} did not run: {reason}"
-            self._journal.add({"e": "set", "groups_without_gpu": list(reasons)}, cell.id)
+            self._journal.add(
+                {"e": "set", "groups_without_gpu": list(reasons), "why_no_gpu": reason}, cell.id
+            )
             self._journal.add({"e": "notice", "message": message}, cell.id)
             if not has_others:
                 self._post(lambda: CellUnusable(cell.id))
@@ -221,6 +242,11 @@ class Provisioner:
             raise outcome
         self.environments[cell.id] = outcome
         fields = CellFields(e="set", packages=outcome.packages)
+        if below := outcome.below:
+            fields["packages"] = {**below.versions, **outcome.packages}
+            fields["layer"] = list(outcome.packages)
+            if below.conda_packages:
+                fields["conda_packages"] = below.conda_packages
         if outcome.sources:
             fields["sources"] = _sources_to_record(cell, outcome)
         if outcome.builds:

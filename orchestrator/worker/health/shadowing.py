@@ -32,6 +32,8 @@ def _files_of_local_wheels(site: str) -> Iterator[str]:
 
 def report_shadowed(link: Link) -> None:
     """Report modules that came from outside the wheel. A library makes the cell red."""
+    if not os.path.exists(os.path.join(sys.prefix, "orchestrator-owner")):
+        return  # the environment is the user's own, and so is the choice of what it imports
     site = sysconfig.get_path("platlib")
     for path in _files_of_local_wheels(site):
         name = path.partition(".")[0].removesuffix("/__init__").replace("/", ".")
