@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install the engines that tests/integration/ runs the generated pipelines on: act, gitlab-ci-local
-# and Slurm. It needs Debian or Ubuntu, and the .venv that ci/bootstrap.py makes.
+# and Slurm, and pixi and micromamba beside them. It needs Debian or Ubuntu, and the .venv that ci/bootstrap.py makes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 engines=$PWD/.nox/engines # the tests look in its bin/
@@ -19,6 +19,11 @@ from_conda_forge() { # SPEC PROGRAM
 mkdir -p "$engines/bin"
 from_conda_forge "act >=0.2.87,<0.3" act
 ln -sf ../act/bin/act "$engines/bin/act"
+
+for program in pixi micromamba; do
+  from_conda_forge $program $program
+  ln -sf ../$program/bin/$program "$engines/bin/$program"
+done
 
 from_conda_forge "nodejs 24.*" node
 ln -sf ../node/bin/node "$engines/bin/node"

@@ -141,6 +141,21 @@ def test_gitlab_is_red_with_a_lost_job(project, inner, wheel):
     assert_red_with_a_lost_job(run.cells)
 
 
+def test_a_job_in_a_container_runs_on_the_images_own_python(project, wheel, tmp_path):
+    """The engine has no containers, so a virtual environment on PATH stands in for the image."""
+    image = tmp_path / "image"
+    project.call(uv_path(), "venv", "--python", sys.executable, image).expect(0)
+    project.call(uv_path(), "pip", "install", "--python", image, "pytest", "six").expect(0)
+    enter = json.dumps([f"unset VIRTUAL_ENV; export PATH={image}/bin:$PATH"])
+    settings = f'environment = "current"\nci.container = "an/image"\nci.before = {enter}'
+    project.write("matrices/m.toml", settings)
+    project.write("test_a.py", f"import six\ndef test_a(): assert {str(image)!r} in six.__file__")
+    project.commit()
+    run = GitLabLocal(project, project.cli("ci", "gitlab").expect(0).stdout, wheel)
+    assert run.code == 0, run.log
+    assert (run.cells["m-env"]["verdict"], run.cells["m-env"]["layer"]) == ("passed", [])
+
+
 def submit(project, cluster, selection, *options, env=None):
     """Write the script and run it. Its folder has a name that Slurm would take for a pattern."""
     script, out = project.root / "submit.sh", project.new_out() / "100%j"
