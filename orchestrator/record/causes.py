@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
@@ -144,15 +145,57 @@ def failures(record: Record) -> list[Failure]:
 def causes(record: Record) -> list[Cause]:
     """List the problems, and then the failures' causes from the largest down."""
     found = _problem_causes(record)
-    groups = group_alike(failures(record))
+    groups = _with_races_joined(group_alike(failures(record)), record)
     passes = [(cell, _what_passed(cell)) for cell in record["cells"]] if groups else []
-    for alike in groups:
+    for title, alike in groups:
         red = {cell["id"]: cell for cell, _ in alike}
         ids = {test["id"] for _, test in alike}
         green = [cell for cell, passed in passes if cell["id"] not in red and ids & passed]
         follows = axis_followed(red.values(), green)
-        found.append(Cause(error_line(alike[0].test), list(red.values()), follows, alike))
+        found.append(Cause(title, list(red.values()), follows, alike))
     return found
+
+
+def _with_races_joined(
+    groups: list[list[Failure]], record: Record
+) -> list[tuple[str, list[Failure]]]:
+    """Give each group its title, and join those that only copies have, by fixture or by module.
+
+    One shared global trips another assertion in each test, so their texts have nothing in common.
+    """
+    tests = [test for cell in record["cells"] for test in cell["tests"]] if groups else []
+    alone = {test["id"] for test in tests if test["outcome"] in _PASSING and test["threads"] == 1}
+
+    def is_race(group: list[Failure]) -> bool:
+        return all("failed_copies" in test for _, test in group) and any(
+            test["failed_copies"] < test["threads"] or test["id"] in alone for _, test in group
+        )
+
+    users = Counter(name for test in tests for name in test.get("uses", ()))
+    racing = (test for group in groups if is_race(group) for _, test in group)
+    failing = Counter(name for test in racing for name in test.get("uses", ()))
+
+    def place(test: Test) -> str:
+        suspects = [
+            name
+            for name in test.get("uses", ())
+            if failing[name] > 1
+            and (name in test.get("shared_fixtures", ()) or 2 * failing[name] > users[name])
+        ]
+        fixture = max(suspects, key=failing.__getitem__, default=None)
+        return f"use the fixture {fixture}" if fixture else f"are in {module_of(test['id'])}"
+
+    joined: dict[str | int, list[list[Failure]]] = {}
+    for number, group in enumerate(groups):
+        places = {place(test) for _, test in group} if is_race(group) else set()
+        joined.setdefault(places.pop() if len(places) == 1 else number, []).append(group)
+    titled = []
+    for where, parts in joined.items():
+        title = error_line(parts[0][0].test)
+        if len(parts) > 1:
+            title = f"only with copies, tests that {where}, such as: {title}"
+        titled.append((title, [failure for part in parts for failure in part]))
+    return sorted(titled, key=lambda pair: len(pair[1]), reverse=True)
 
 
 def group_alike(all_failures: Iterable[Failure]) -> list[list[Failure]]:

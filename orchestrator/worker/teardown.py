@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import pluggy
 import pytest
 
 from .compat import pytest_internals
@@ -78,7 +79,7 @@ def finish_teardown(
         )
         try:
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-        except _MISSING_STATE:
+        except (*_MISSING_STATE, pluggy.PluggyTeardownRaisedWarning):  # the latter as an error
             report = pytest.TestReport.from_item_and_call(item, call)
     return call, report
 

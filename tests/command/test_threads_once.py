@@ -52,6 +52,13 @@ ONCE = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         assert RUNS == [1]
 
+    def test_child():
+        if hasattr(os, "fork"):
+            if not (child := os.fork()):
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+
     def test_helper(): helpers.set_zone()
 
     def test_fails_once_too():
@@ -97,6 +104,7 @@ def test_a_test_that_changes_the_process_runs_once_and_a_library_is_not_excused(
         "test_nothing_has_leaked": ("passed", 4),
         "test_one_copy_on_purpose": ("passed", 4),
         "test_signal": ("passed", 1),
+        "test_child": ("passed", 4),
         "test_helper": ("passed", 1),
         "test_fails_once_too": ("failed", 1),
         "test_race_before_the_change": ("failed", 4),
@@ -335,3 +343,26 @@ def test_one_worker_shows_output_as_it_comes_and_a_breakpoint_names_the_command(
     command = f"exec m-py{PYTHON}-parallel -- pytest --parallel-threads=1 test_a.py::test_stops"
     assert f"needs a terminal: orchestrator {command}" in stopped["message"]
     assert "(Pdb)" in project.cli(*command.split()).stdout
+
+
+def test_a_late_teardown_survives_an_old_style_hook_where_warnings_are_errors(project):
+    project.matrix("threads = 2")
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error")
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtest_protocol(item):
+            item.note = 1
+            yield
+            del item.note
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtest_makereport(item):
+            yield
+            item.note
+        """,
+    )
+    wide = "import pytest\n@pytest.fixture(scope='module')\ndef wide(): yield\n"
+    project.write("test_a.py", f"{wide}def test_a(wide): assert False\ndef test_b(wide): pass")
+    assert project.run().expect(1).outcomes == {"test_a": "failed", "test_b": "passed"}

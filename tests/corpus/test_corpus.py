@@ -124,9 +124,8 @@ def test_the_same_as_plain_pytest(name, tmp_path):
 @pytest.mark.parametrize("name", [*SUITES, *FOR_COPIES])
 def test_with_copies_only_the_tests_that_share_something_differ(name, tmp_path):
     suite = {**SUITES, **FOR_COPIES}[name]
-    python = suite.get("copies-python", FREE_THREADED)
-    project = unpacked(name, tmp_path, python, threads=4, fixtures="per-thread", gil="allow")
-    _, plain = run_plainly(project, suite, f"m-py{python}")
+    project = unpacked(name, tmp_path, FREE_THREADED, threads=4, fixtures="per-thread", gil="allow")
+    _, plain = run_plainly(project, suite, f"m-py{FREE_THREADED}")
     result = project.run("-j1")
     tests = result.cell["tests"]
     ours = comparable((test.get("nodeid", test["id"]), test["outcome"]) for test in tests)
@@ -140,7 +139,7 @@ def test_with_copies_only_the_tests_that_share_something_differ(name, tmp_path):
         for test, outcome in ours - expected
     }
     threaded = sum(test["threads"] > 1 for test in tests)
-    print(f"\n{name} on {python}: {len(tests)} tests, {threaded} with copies")
+    print(f"\n{name}: {len(tests)} tests, {threaded} with copies")
     for why, count in Counter(differing.values()).most_common():
         print(f"  {count} differ: {why}")
     assert [entry for entry, why in differing.items() if not why or entry[1] not in FAILING] == []

@@ -156,3 +156,23 @@ def test_a_skip_elsewhere_is_no_evidence_for_an_axis():
 
     [cause] = causes(a_record(*cells_over(tests_of, python=["3.14", "3.14t"])))
     assert cause.follows is None
+
+
+def test_failures_that_only_copies_have_are_joined_by_fixture_or_module():
+    def raced(test_id, failed=3, **fields):
+        place = f"{test_id.partition('::')[0]}:{ord(test_id[-1])}"
+        return a_failure(test_id, "assert 0", place, threads=4, failed_copies=failed, **fields)
+
+    shares = {"uses": ["db"], "shared_fixtures": ["db"]}
+    threaded = a_cell(
+        *(raced("a.py::a"), raced("a.py::b"), raced("a.py::c", 4), raced("a.py::d", 4)),
+        *(raced("b.py::e", **shares), raced("c.py::f", **shares), raced("c.py::g")),
+    )
+    found = causes(a_record(threaded, a_cell(a_test("a.py::c"), id="with the GIL")))
+    assert [cause.test_ids for cause in found] == [
+        ["a.py::a", "a.py::b", "a.py::c"],
+        ["b.py::e", "c.py::f"],
+        ["a.py::d"],  # nothing shows that it passes on one thread
+        ["c.py::g"],
+    ]
+    assert found[1].title.startswith("only with copies, tests that use the fixture db")

@@ -61,7 +61,7 @@ class History(NamedTuple):
 
 def _without_context_time(cell: Cell) -> dict[str, float]:
     """A GPU worker's first test pays for the context, so it counts as its module's next longest."""
-    workers = (one for one in cell.get("workers", []) if one.get("gpus"))
+    workers = (worker for worker in cell.get("workers", []) if worker.get("gpus"))
     firsts = {test_id for worker in workers for test_id in worker["tests"][:1]}
     longest: dict[str, float] = {}
     for test in cell["tests"] if firsts else ():

@@ -42,6 +42,7 @@ class WorkerProcess:
         self._log_offset = 0  # where it last began something
         self._events = events_file(logs, launch.name).open("w+b", buffering=0)
         self._shown_up_to: int | None = None  # in the log, from its `ready` on, under -s
+        self._shown_until: int | None = None  # what follows is pytest's summary of one worker
         self._unparsed = b""
         self._heard_up_to: int | None = None  # set once it has timed out
         self.exit_code: int | None = None
@@ -95,16 +96,22 @@ class WorkerProcess:
         events: list[WorkerEvent] = json.loads(b"[" + whole.replace(b"\n", b",") + b"]")
         begun = (event["log"] for event in reversed(events) if event["e"] == "begin")
         self._log_offset = next(begun, self._log_offset)
-        if any(event["e"] == "ready" and event["options"].get("uncaptured") for event in events):
-            self._shown_up_to = self._log.stat().st_size
+        for event in events:
+            if event["e"] == "ready" and event["options"].get("uncaptured"):
+                self._shown_up_to = self._log.stat().st_size
+            elif event["e"] == "begin" and event["activity"] == "shutdown":
+                self._shown_until = event["log"]
         return events
 
     def new_output(self) -> str:
         """Under `-s`, the whole lines printed since the last call, or all once it has ended."""
         if self._shown_up_to is None:
             return ""
-        has_ended, data = self.exit_code is not None, read_file(str(self._log), self._shown_up_to)
-        data = data if has_ended else data[: data.rfind(b"\n") + 1]
+        data = read_file(str(self._log), self._shown_up_to)
+        if self._shown_until is not None:
+            data = data[: max(0, self._shown_until - self._shown_up_to)]
+        elif self.exit_code is None:
+            data = data[: data.rfind(b"\n") + 1]
         self._shown_up_to += len(data)
         return masked(data.decode(errors="replace"), self._logs.secrets)
 

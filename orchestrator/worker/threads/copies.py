@@ -21,6 +21,7 @@ from .watch import Change
 __tracebackhide__ = True
 
 _SWITCH_SECONDS = 1e-6  # so that copies interleave on a build with the GIL too
+_ALWAYS_SHARED = "no argument, only the globals of the test and of the library"
 _COMPANY_SECONDS = 2  # how long a copy that would change the process waits for the others
 
 
@@ -96,7 +97,7 @@ class Copies:
 
     def see(self, change: Change) -> None:
         """Let a change to the process go ahead, go on with one copy, or stop the calling copy."""
-        if self._phase == "unwatched":
+        if self._phase == "unwatched" or (self._pool and self._pool.is_in_forked_child):
             return
         if not change.is_the_tests:
             self._library_changes[change.text] = None
@@ -307,7 +308,7 @@ class Copies:
                 shared_fixtures=self._shared,
                 separable_fixtures=self._separable,
             )
-            text += f". They share {', '.join(self._shared)}." if self._shared else "."
+            text += f". They share {', '.join(self._shared) or _ALWAYS_SHARED}."
             if self._separable:
                 text += (
                     ' With fixtures = "per-thread" in the matrix, each copy has its own '

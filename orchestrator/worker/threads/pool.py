@@ -79,9 +79,13 @@ class Pool:
         """End the copy's innermost `serve`."""
         self._inboxes[index].put(None)
 
+    @property
+    def is_in_forked_child(self) -> bool:
+        return getpid() != self._pid
+
     def exit_if_forked(self, error: BaseException | None) -> None:
         """End the process if it is a child that a test forked: it has no main thread to tell."""
-        if getpid() != self._pid:
+        if self.is_in_forked_child:
             code = error.code if isinstance(error, SystemExit) else error
             _exit(code if isinstance(code, int) else int(code is not None))
 

@@ -48,8 +48,8 @@ class Timing:
 
     def __init__(self, past: Mapping[str, ModuleTime], isolate: Isolate) -> None:
         self.past = past
-        self.past_seconds = sum(one.seconds for one in past.values())
-        self.past_tests = sum(one.tests for one in past.values())
+        self.past_seconds = sum(module.seconds for module in past.values())
+        self.past_tests = sum(module.tests for module in past.values())
         self.start_seconds = _UNKNOWN_START_SECONDS
         self.context_wait = 0.0  # that a worker's first test may spend behind other workers
         self._isolate = isolate
@@ -60,8 +60,10 @@ class Timing:
         self._changed: set[str] = set()
         self._waiting_units = 0
         self._seconds_seen = self.past_seconds
-        self._parents = sum(one.parents for one in past.values())
-        self._parents_seconds = sum(one.seconds * one.parents / one.tests for one in past.values())
+        self._parents = sum(module.parents for module in past.values())
+        self._parents_seconds = sum(
+            module.seconds * module.parents / module.tests for module in past.values()
+        )
 
     def _changing(self, module: str) -> _Module:
         self._changed.add(module)
