@@ -366,3 +366,20 @@ def test_a_late_teardown_survives_an_old_style_hook_where_warnings_are_errors(pr
     wide = "import pytest\n@pytest.fixture(scope='module')\ndef wide(): yield\n"
     project.write("test_a.py", f"{wide}def test_a(wide): assert False\ndef test_b(wide): pass")
     assert project.run().expect(1).outcomes == {"test_a": "failed", "test_b": "passed"}
+
+
+def test_a_test_that_depends_on_another_is_not_skipped_for_running_once(project):
+    project.matrix('threads = 2\ndeps = "pytest-dependency"')
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        @pytest.mark.dependency()
+        def test_first(): pass
+        @pytest.mark.dependency(depends=["test_first"])
+        def test_moves(): os.chdir(".")
+        @pytest.mark.dependency(depends=["test_moves"])
+        def test_last(): assert False
+        """,
+    )
+    assert list(project.run().expect(1).outcomes.values()) == ["passed", "passed", "failed"]

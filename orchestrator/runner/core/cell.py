@@ -246,7 +246,7 @@ class CellRun:
                 self._hear_result(worker, event)
             case "once":
                 assignment.queue.once[event["id"]] = event["reason"]
-                worker.is_spoilt = not assignment.is_tied  # tied tests need what came before them
+                worker.is_spoilt = not assignment.needs_its_process
             case "late":
                 self._work.tally.count_failure()
             case "abort" if not worker.is_interrupted:

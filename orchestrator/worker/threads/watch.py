@@ -105,7 +105,7 @@ class Watch:
         callers = []
         frame: FrameType | None = sys._getframe()
         while frame:
-            file = frame.f_code.co_filename
+            file = str(frame.f_globals.get("__file__"))  # hypothesis forges the code's own
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package not in _MIDDLEMEN or internals.acts_on_its_own(frame) or is_of_suite(file):
                 callers.append((file, frame.f_lineno))
@@ -124,8 +124,8 @@ def _suite_test(item: Any) -> Callable[[str], bool]:
     plugins = item.config.pluginmanager.get_plugins()
     modules = [vars(plugin) for plugin in plugins if isinstance(plugin, ModuleType)]
     files = {module.get("__file__") for module in modules if module["__package__"] != "_pytest"}
-    code = getattr(inspect.unwrap(item.obj), "__code__", None)
-    files |= {str(item.path), code and code.co_filename}
+    home = inspect.getmodule(item.obj)  # of an inherited test, it is another
+    files |= {str(item.path), getattr(home, "__file__", str(item.path))}
     start: Path = item.config.invocation_params.dir
     folders = tuple(
         f"{folder}{os.sep}"

@@ -40,7 +40,7 @@ class Assignment:
         self._batch: deque[str] = deque()  # sent, and still without a result
         self._imported: dict[str, Collection[str]] = {}  # each module's ids, as it has them
         self._has_run_a_test = False
-        self.is_tied = False  # what it holds must stay together
+        self._is_tied = False  # what it holds must stay together
         self._only_collects = False
         if is_command:  # its process starts as its one test
             [(self.module, tests, _)] = queue.take_script()
@@ -55,6 +55,11 @@ class Assignment:
     @property
     def holds_work(self) -> bool:
         return bool(self._held) or self.is_scripted
+
+    @property
+    def needs_its_process(self) -> bool:
+        """Whether its tests rely on those before them, and might be skipped in a fresh worker."""
+        return self._is_tied or self.queue.is_held_to_one_worker
 
     def may_get_more(self, imports_may_bring_more: bool) -> bool:
         """Whether it may be given anything after the batch that it has."""
@@ -87,7 +92,7 @@ class Assignment:
         queue, is_fresh = self.queue, self.module is None
         if self.is_scripted:
             return Dismissal("its retry or replay is through")
-        self.is_tied = False
+        self._is_tied = False
         if self._only_collects:
             if not (unit := queue.take_import()):
                 return Dismissal("it has imported other groups' modules, so it runs no test")
@@ -102,7 +107,7 @@ class Assignment:
                 return Dismissal("each module gets a fresh process")
             if unit := queue.take_unit():
                 self._held.extend(unit.steps)
-                self.is_tied = unit.then is not None
+                self._is_tied = unit.then is not None
         return None
 
     def _shared_module(self) -> str | None:
@@ -110,7 +115,7 @@ class Assignment:
 
     @property
     def shares_modules(self) -> bool:
-        return self.queue.group.split == "test" and not (self.is_scripted or self.is_tied)
+        return self.queue.group.split == "test" and not (self.is_scripted or self._is_tied)
 
     def _next_batch(self, module: str) -> Batch | None:
         taken: Sequence[str] = ()
@@ -196,7 +201,7 @@ class Assignment:
     def give_back(self) -> None:
         self.take_back_batch()
         held, self._held = self._held, deque()
-        if self.is_tied and held:
+        if self._is_tied and held:
             self.queue.put_back(Unit.tied(list(held)))
         elif not self.is_scripted:
             for unit in reversed(held):
