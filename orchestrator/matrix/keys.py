@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, get_args
+from collections import Counter
+from typing import Any
 
 from orchestrator.matrix import axes
 from orchestrator.matrix.kinds import (
@@ -20,9 +21,9 @@ from orchestrator.matrix.kinds import (
     Table,
     choice,
     count,
-    expected,
     list_of,
     mapping_of,
+    open_table,
     read_text,
     table_of,
 )
@@ -67,34 +68,32 @@ def _read_format(value: Any, place: Place) -> int:
     return FORMAT
 
 
-def _one_of(literal: object) -> Kind:
-    return choice(*get_args(literal))
-
-
 _VARS = mapping_of(WORD, _AXIS_NAME, _AXIS_RULE)
 _CONDITION = mapping_of(WORDS, _AXIS_NAME, _AXIS_RULE)
+_WHEN = _CONDITION.described("Axis values that the cell must have.")
+_OF_A_GROUP = "selects a group's tests; move it under [groups.NAME]"
 _SELECTS_ALL = ", which would select every test; name one or remove the key"
 
 GROUP_DEFAULTS = {
     "threads": count(1).described("Concurrent copies of each test. Default: 4, or 1 with the GIL."),
     "iterations": count(1).described("Runs of each copy. Default: 1."),
     "workers": count(1, auto=True).described("At most this many of the group's processes at once."),
-    "split": _one_of(choices.Split).described("Whether a module may be spread over workers."),
+    "split": choice(choices.Split).described("Whether a module may be spread over workers."),
     "exclusive": FLAG.described("Nothing else of the run, or on its GPUs, goes at the same time."),
-    "isolate": _one_of(choices.Isolate).described("A fresh process for each."),
+    "isolate": choice(choices.Isolate).described("A fresh process for each."),
     "timeout": SECONDS.described("Seconds a test. Default: 300."),
     "retries": count(0).described("Retries of a failed test, each in a fresh process."),
     "gpus": count(0).described("Devices that each worker needs. Default: 0."),
     "gpu-memory": SIZE.described("Device memory to count for each worker. Default: 1GiB."),
     "max-tests": count(1).described("Replace a worker after this many tests."),
     "max-memory": SIZE.described("Replace a worker past this resident size."),
-    "leaks": _one_of(choices.LeakPolicy).described("What a leak does to its test."),
+    "leaks": choice(choices.LeakPolicy).described("What a leak does to its test."),
     "env": ENV.described("Environment variables for the workers."),
     "wrapper": TEXTS.described("A command prefix, such as compute-sanitizer."),
-    "fixtures": _one_of(choices.Fixtures).described("Whether copies of a test share its fixtures."),
+    "fixtures": choice(choices.Fixtures).described("Whether copies of a test share its fixtures."),
     "min-threaded": SHARE.described("The least share of the tests that must have copies."),
-    "after-failure": _one_of(choices.AfterFailure).described("Whether the rest get a new worker."),
-    "sanitizer": _one_of(choices.Sanitizer).described("Its reports fail the tests behind them."),
+    "after-failure": choice(choices.AfterFailure).described("Whether the rest get a new worker."),
+    "sanitizer": choice(choices.Sanitizer).described("Its reports fail the tests behind them."),
 }
 SELECTORS = {
     "paths": not_empty(PATHS, _SELECTS_ALL).described(
@@ -122,25 +121,25 @@ _CELL_KEYS = {
     "bindings": BINDINGS.described(
         "A specifier in place of the cuda axis's own, or false where deps bring the bindings."
     ),
-    "package": _one_of(choices.Package).described("How the project is installed."),
+    "package": choice(choices.Package).described("How the project is installed."),
     "extras": TEXTS.described("Extras of the project to install."),
     "tests": TESTS.described("pytest's path arguments, or false for only the `command` groups."),
     "cwd": PATH.described("The folder that pytest starts in."),
     "pytest-args": TEXTS.described("More arguments for pytest."),
-    "collect": _one_of(choices.Collect).described("Whether each worker imports every module."),
-    "session-hooks": _one_of(choices.SessionHooks).described(
+    "collect": choice(choices.Collect).described("Whether each worker imports every module."),
+    "session-hooks": choice(choices.SessionHooks).described(
         '"xdist" says that the suite\'s hooks are right with a controller and workers.'
     ),
-    "gil": _one_of(choices.Gil).described("For free-threaded cells."),
-    "missing-gpu": _one_of(choices.MissingGpu).described("What a cell does with no usable GPU."),
+    "gil": choice(choices.Gil).described("For free-threaded cells."),
+    "missing-gpu": choice(choices.MissingGpu).described("What a cell does with no usable GPU."),
     "setup": list_of(_SETUP_STEP).described("Commands to run in the cell before its tests."),
     "build-env": ENV.described("Environment variables for what is built."),
     "config-settings": mapping_of(TEXTS, r"[^=\0]+", "a setting's name cannot hold =").described(
         "PEP 517 settings for what is built."
     ),
     "build-ignore": PATHS.described("Globs of files that do not make the project stale."),
-    "resolution": _one_of(choices.Resolution).described("As uv's --resolution."),
-    "prerelease": _one_of(choices.Prerelease).described("As uv's --prerelease."),
+    "resolution": choice(choices.Resolution).described("As uv's --resolution."),
+    "prerelease": choice(choices.Prerelease).described("As uv's --prerelease."),
     "refresh": TEXTS.described("Packages to resolve and fetch anew on each run."),
     "interpreter": PATH.described("A path or command. It must be what `python` says."),
     "environment": ENVIRONMENT.described(
@@ -169,7 +168,7 @@ _XFAIL = table_of(
         "error": ERROR_PATTERN.described("A regular expression."),
         "reason": TEXT.described("Why the failure is expected."),
         "paths": SELECTORS["paths"],
-        "when": _CONDITION.described("Axis values that the cell must have."),
+        "when": _WHEN,
         "machine": _MACHINE.described("Facts that the machine must have."),
     },
     required=("error", "reason"),
@@ -209,78 +208,58 @@ SETTINGS = {
 }
 
 
-def _is_axis_name(name: str, place: Place, advice: str) -> bool:
+def _check_axis_name(name: str, advice: str) -> None:
     key = name.replace("_", "-")
     if key in SELECTORS.keys() - ALSO_AXIS_NAMES:
-        place.complain("selects a group's tests; move it under [groups.NAME]")
-    elif key in _RESERVED:
-        place.complain("is reserved; rename the axis" if key in ("id", "root") else advice)
-    elif not re.fullmatch(_AXIS_NAME, name):
-        place.complain(f"rename it: {_AXIS_RULE}")
-    elif name.lower() in axes.BUILT_IN and name not in axes.BUILT_IN:
-        place.complain(f"write it in lower case: {name.lower()!r}")
-    else:
-        return True
-    return False
+        raise Invalid(_OF_A_GROUP)
+    if key in _RESERVED:
+        raise Invalid("is reserved; rename the axis" if key in ("id", "root") else advice)
+    if not re.fullmatch(_AXIS_NAME, name):
+        raise Invalid(f"rename it: {_AXIS_RULE}")
+    if name.lower() in axes.BUILT_IN and name not in axes.BUILT_IN:
+        raise Invalid(f"write it in lower case: {name.lower()!r}")
 
 
 def _axis_value(axis: str) -> Kind:
     return Kind(lambda value, place: axes.checked_value(axis, WORD.read(value, place)), {})
 
 
-def _holds_tables(axis: str, written: Any) -> bool:
-    """Tell whether a value holds tables, which makes it a misplaced setting and no axis."""
-    items = written if isinstance(written, list) else [written]
-    has_table = any(isinstance(item, dict) for item in items)
-    return has_table and axis.replace("_", "-") in ALSO_AXIS_NAMES
+def _is_misplaced_setting(key: str, written: Any) -> bool:
+    if key in ALSO_AXIS_NAMES:  # the values of an axis are never tables
+        items = written if isinstance(written, list) else [written]
+        return any(isinstance(item, dict) for item in items)
+    # `threads = [1, 4]` is somebody's axis; a lone `threads = 4` is the setting, misplaced.
+    return key in GROUP_DEFAULTS and not isinstance(written, list)
 
 
-def _read_axes(value: Any, place: Place) -> Table:
-    if not isinstance(value, dict):
-        raise expected("a table", value)
-    table = {}
-    for axis, written in value.items():
-        here = place.at(axis)
-        # `threads = [1, 4]` is somebody's axis; a lone `threads = 4` is the setting, misplaced.
-        is_setting = axis.replace("_", "-") in GROUP_DEFAULTS.keys() - ALSO_AXIS_NAMES
-        if (is_setting and not isinstance(written, list)) or _holds_tables(axis, written):
-            here.complain(SLID)
-            continue
-        if not _is_axis_name(axis, here, SLID):
-            continue
-        values = list_of(_axis_value(axis)).read_or_complain(written, here) or []
-        if written == []:
-            here.complain("is empty, which leaves no cell; list a value or remove the axis")
-        seen = set()
-        for item in values:
-            if item in seen:
-                here.complain(f"duplicate value {item!r}; list it once")
-            seen.add(item)
-        table[axis] = values
-    return table
+def _read_axis(axis: str, written: Any, place: Place) -> list[str]:
+    if _is_misplaced_setting(axis.replace("_", "-"), written):
+        raise Invalid(SLID)
+    _check_axis_name(axis, SLID)
+    values = list_of(_axis_value(axis)).read_or_complain(written, place) or []
+    if written == []:
+        place.complain("is empty, which leaves no cell; list a value or remove the axis")
+    for item, times in Counter(values).items():
+        if times > 1:
+            place.complain(f"duplicate value {item!r}; list it once")
+    return values
 
 
 _ROW_KEYS = {"id": Kind(_read_name, {"type": "string"}), "vars": _VARS, "env": ENV}
 NOT_AXES = tuple(_ROW_KEYS)
 
 
-def _read_row(value: Any, place: Place) -> Table:
-    if not isinstance(value, dict):
-        raise expected('a table such as { python = "3.14t", cuda = "13" }', value)
+def _read_in_row(key: str, value: Any, place: Place) -> Any:
+    if key in _ROW_KEYS:
+        return _ROW_KEYS[key].read(value, place)
     advice = "a row holds only axis values, id, vars and env; set this in [[overrides]]"
-    row = {}
-    for key, item in value.items():
-        if key in _ROW_KEYS or _is_axis_name(key, place.at(key), advice):
-            kind = _ROW_KEYS.get(key) or _axis_value(key)
-            if (clean := kind.read_or_complain(item, place.at(key))) is not None:
-                row[key] = clean
-    return row
+    _check_axis_name(key, advice)
+    return _axis_value(key).read(value, place)
 
 
-_AXES = Kind(
-    _read_axes,
+_AXES = open_table(
+    _read_axis,
     {
-        "type": "object",
         "properties": {
             "python": WORDS.described('"3.14" has the GIL, "3.14t" is free-threaded.').schema,
             "cuda": WORDS.described('"12", "13", "13.0" or "13.0.2".').schema,
@@ -289,19 +268,15 @@ _AXES = Kind(
         "additionalProperties": WORDS.schema,
     },
 )
-_ROW = Kind(
-    _read_row,
+_ROW = open_table(
+    _read_in_row,
     {
-        "type": "object",
         "properties": {key: kind.schema for key, kind in _ROW_KEYS.items()},
         "additionalProperties": WORD.schema,
     },
+    wanted='a table such as { python = "3.14t", cuda = "13" }',
 )
-_OVERRIDE = table_of(
-    {"when": _CONDITION.described("Axis values that the cell must have."), **SETTINGS},
-    required=("when",),
-    misplaced=_AT_THE_TOP,
-)
+_OVERRIDE = table_of({"when": _WHEN, **SETTINGS}, required=("when",), misplaced=_AT_THE_TOP)
 
 MATRIX_FILE = table_of(
     {
@@ -319,7 +294,7 @@ MATRIX_FILE = table_of(
     },
     misplaced={
         **dict.fromkeys(axes.BUILT_IN, "is an axis; move it under [axes]"),
-        **dict.fromkeys(SELECTORS, "selects a group's tests; move it under [groups.NAME]"),
+        **dict.fromkeys(SELECTORS, _OF_A_GROUP),
     },
 )
 CELL_SETTINGS = table_of(SETTINGS)

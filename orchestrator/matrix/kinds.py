@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from orchestrator.errors import suggest
 from orchestrator.protocol.ids import TestId
@@ -161,7 +161,10 @@ _SHARE = r"([0-9]+(?:\.[0-9]+)?)%"
 SHARE = _templated(_read_share, {"type": "string", "pattern": _SHARE})
 
 
-def choice(*words: str) -> Kind:
+def choice(literal: object) -> Kind:
+    """Make the kind that takes one of the words of a `Literal` type."""
+    words = get_args(literal)
+
     def read(value: Any) -> str:
         if not isinstance(value, str):
             raise expected("one of " + ", ".join(f'"{word}"' for word in words), value)
@@ -183,21 +186,32 @@ def list_of(kind: Kind) -> Kind:
     return Kind(read, {"anyOf": [{"type": "array", "items": kind.schema}, kind.schema]})
 
 
-def mapping_of(kind: Kind, key_pattern: str, key_rule: str) -> Kind:
-    """Make the kind of a table whose keys are the user's own."""
+def open_table(
+    read_entry: Callable[[str, Any, Place], Any], schema: Table, wanted: str = "a table"
+) -> Kind:
+    """Make the kind of a table whose keys are the user's own. A bad entry is noted and left out."""
 
     def read(value: Any, place: Place) -> Table:
         if not isinstance(value, dict):
-            raise expected("a table", value)
+            raise expected(wanted, value)
         table = {}
         for key, item in value.items():
-            if not re.fullmatch(key_pattern, key):
-                place.at(key).complain(f"rename it: {key_rule}")
-            elif (clean := kind.read_or_complain(item, place.at(key))) is not None:
-                table[key] = clean
+            try:
+                table[key] = read_entry(key, item, place.at(key))
+            except Invalid as error:
+                place.at(key).complain(str(error))
         return table
 
-    return Kind(read, {"type": "object", "additionalProperties": kind.schema})
+    return Kind(read, {"type": "object", **schema})
+
+
+def mapping_of(kind: Kind, key_pattern: str, key_rule: str) -> Kind:
+    def read_entry(key: str, value: Any, place: Place) -> Any:
+        if not re.fullmatch(key_pattern, key):
+            raise Invalid(f"rename it: {key_rule}")
+        return kind.read(value, place)
+
+    return open_table(read_entry, {"additionalProperties": kind.schema})
 
 
 def table_of(
