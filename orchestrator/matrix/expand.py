@@ -126,11 +126,10 @@ def _settings_layer(layer: Layer, known: Collection[str]) -> Layer:
     """Return only the layer's settings, and check the axes that they mention."""
     table = {key: value for key, value in layer.table.items() if key in SETTINGS}
     for index, rule in enumerate(table.get("xfail", [])):
-        machine = rule.get("machine", {})
-        _condition(machine, layer.place.at("xfail").at(index).at("machine"), machine)
+        place, machine = layer.place.at("xfail").at(index), rule.get("machine", {})
+        _condition(machine, place.at("machine"), machine)
         if "when" in rule:
-            place = layer.place.at("xfail").at(index).at("when")
-            rule["when"] = _condition(rule["when"], place, known)
+            rule["when"] = _condition(rule["when"], place.at("when"), known)
     if batch := table.get("ci", {}).get("batch"):
         place = layer.place.at("ci.batch")
         table["ci"]["batch"] = list(_condition(dict.fromkeys(batch, ()), place, known))
@@ -157,7 +156,9 @@ def _cell(
     for key in stack.templated:
         source = next(layer.place for layer in reversed(layers) if key in layer.table)
         try:
-            filled = placeholders.map_strings(settings[key], lambda text: _fill(text, values))
+            filled = placeholders.map_strings(
+                settings[key], lambda text: placeholders.fill(text, values)
+            )
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))
         except Invalid:
             _blame_placeholders(key, layers, values)
@@ -179,18 +180,12 @@ def _cell(
     return cell._replace(row=row.named) if row.named and row.is_multiplied else cell
 
 
-def _fill(text: str, values: dict[str, str]) -> str:
-    if isinstance(text, placeholders.ShellLine):
-        return placeholders.fill_shell_line(text, values)
-    return placeholders.fill(text, values)
-
-
 def _blame_placeholders(key: str, layers: tuple[Layer, ...], values: dict[str, str]) -> None:
     """Report each bad placeholder at the file and key that wrote it, which merging has lost."""
     for place, table in layers:
         for dotted, text in placeholders.strings_in(table.get(key), key):
             try:
-                _fill(text, values)
+                placeholders.fill(text, values)
             except Invalid as error:
                 place.at(dotted).complain(str(error))
 

@@ -4,6 +4,7 @@ These are named tuples because importing dataclasses would slow every start.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -280,13 +281,14 @@ def bind(
 
     With no `environ`, `{env:NAME}` stays as it is. `settings` is never filled.
     """
-    filled = {}
+    filled, folder = {}, root.as_posix()
     for key, value in cell.settings.items():
         is_needed = (
             key.replace("-", "_") in Install._fields if only_install else key not in ("ci", "vars")
         )
+        finish = partial(placeholders.finish, root=folder, environ=environ if is_needed else None)
         try:
-            filled[key] = _finished(value, root, environ if is_needed else None)
+            filled[key] = placeholders.map_strings(value, finish)
         except Invalid as error:
             raise UsageError(f"{written_in(cell, key)}: {error}") from None
     return make_cell(
@@ -303,12 +305,6 @@ def written_in(cell: Cell, *keys: str) -> str:
         if keys[-1] in table:
             files[place.file] = None
     return f"{', '.join(files) or cell.id}: {'.'.join(keys)}"
-
-
-def _finished(value: Any, root: "Path", environ: Mapping[str, str] | None) -> Any:
-    return placeholders.map_strings(
-        value, lambda text: placeholders.finish(text, root.as_posix(), environ)
-    )
 
 
 def secrets_of(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:

@@ -56,16 +56,15 @@ def cell_values(axes: Mapping[str, str], variables: Mapping[str, str]) -> dict[s
     """Return what a cell's placeholders stand for. An axis wins over a var of its name."""
     values = {key_of(name): value for name, value in variables.items()}
     values.update((key_of(axis), escaped(value)) for axis, value in axes.items())
-    values.update(zip(("cuda_major", "cuda_minor"), _cuda_parts(axes), strict=False))
+    if "cuda" in axes:
+        values.update(zip(("cuda_major", "cuda_minor"), axes["cuda"].split("."), strict=False))
     return values
-
-
-def _cuda_parts(axes: Mapping[str, str]) -> list[str]:
-    return axes["cuda"].split(".") if "cuda" in axes else []
 
 
 def fill(text: str, values: Mapping[str, str], within: tuple[str, ...] = ()) -> str:
     """Fill in axes and vars. Escapes stay for `finish`."""
+    if isinstance(text, ShellLine):
+        return _fill_shell_line(text, values)
 
     def replacement(token: re.Match[str]) -> str:
         name = token[2]
@@ -111,18 +110,14 @@ def finish(text: str, root: str, environ: Mapping[str, str] | None) -> str:
 
 def escaped(text: str) -> str:
     """Escape a text so that it comes out of both passes as it went in."""
-    return re.sub(rf"\{{(?:{_NAME})\}}|\{{", lambda found: _escape(found[0]), text)
-
-
-def _escape(token: str) -> str:
-    return "{{" if token == "{" else f"{{{token}}}"
+    return re.sub(rf"\{{(?:(?:{_NAME})(\}}))?", r"{\g<0>\1", text)  # {{name}}, or a lone {{
 
 
 class ShellLine(str):
     """Text that a shell will run. It is filled in one pass, and `${NAME}` is the shell's own."""
 
 
-def fill_shell_line(line: str, values: Mapping[str, str]) -> str:
+def _fill_shell_line(line: str, values: Mapping[str, str]) -> str:
     """Fill a line of `ci.before`, quoting each value so that it cannot become code."""
     filled, position = "", 0
     for token in TOKEN.finditer(line):
