@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -49,21 +49,8 @@ _PYPROJECT = {
         }
     },
 }
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
+# Python's own reading of a byte-order mark, or of the NULs that UTF-16 has without one.
+encoding_of = json.detect_encoding
 
 
 def read_text(path: Path, name: str, *, any_size: bool = True) -> str:
@@ -89,24 +76,21 @@ def read_toml(path: Path, name: str, *, any_size: bool = True) -> Table:
 
 def _parse(text: str, name: str) -> Table:
     _check_keys(text, name)
-    too_deep = UsageError(f"{name}: is nested too deeply, over {MAX_DEPTH} levels; flatten it")
     try:
         table = tomllib.loads(text, parse_float=Bare)
+        if _depth(table) <= MAX_DEPTH + 1:  # the file itself is no level
+            return table
     except RecursionError:
-        raise too_deep from None
+        pass
     except ValueError as error:
         raise UsageError(f"{name}: not valid TOML: {error}{_advice(text, str(error))}") from None
-    level: list[object] = [table]
-    for _ in range(MAX_DEPTH + 1):
-        level = [inner for outer in level for inner in _containers_in(outer)]
-    if level:
-        raise too_deep
-    return table
+    raise UsageError(f"{name}: is nested too deeply, over {MAX_DEPTH} levels; flatten it")
 
 
-def _containers_in(value: object) -> list[object]:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [item for item in items if isinstance(item, dict | list)]
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _check_keys(text: str, name: str) -> None:
@@ -165,11 +149,6 @@ def _wrong_types(value: object, shape: object, key: str) -> Iterator[str]:
         yield f'{key}: expected text; write it in "quotes"'
 
 
-def check_pyproject(table: Table, name: str) -> None:
-    if problem := next(_wrong_types(table, _PYPROJECT, ""), None):
-        raise UsageError(f"{name}: {problem}")
-
-
 def read_pyproject(path: Path) -> Table:
     """Read a pyproject.toml, which is empty if it is missing. Do not change the shared result."""
     return _parse_pyproject(read_text(path, str(path)), str(path)) if path.is_file() else {}
@@ -178,5 +157,6 @@ def read_pyproject(path: Path) -> Table:
 @functools.lru_cache(maxsize=64)  # each cell reads it several times
 def _parse_pyproject(text: str, name: str) -> Table:
     table = _parse(text, name)
-    check_pyproject(table, name)
+    if problem := next(_wrong_types(table, _PYPROJECT, ""), None):
+        raise UsageError(f"{name}: {problem}")
     return table

@@ -7,6 +7,8 @@ import keyword
 import re
 from collections.abc import Callable, Sequence
 
+from orchestrator.matrix.kinds import Invalid
+
 _TOKEN = re.compile(r"""[ \t]*([(),=]|'[^'\\]*'|"[^"\\]*"|[\w:+.\[\]\\/-]+)[ \t]*""")
 _VALUE = re.compile(r"""['"].*|-?\d+|True|False|None""", re.DOTALL)
 _END = ""
@@ -14,15 +16,11 @@ _MOST_NAMES = 10  # every combination of them is tried
 _HasMarker = Callable[[str], bool]
 
 
-class _Mistake(Exception):
-    pass
-
-
 def mistake_in(expression: str) -> str | None:
     """Say why pytest would refuse the expression, or return None if it takes it."""
     try:
         _evaluate(expression, bool)
-    except _Mistake as error:
+    except Invalid as error:
         return str(error)
     except RecursionError:
         return "it is nested too deeply"
@@ -59,14 +57,14 @@ def _tokens(expression: str) -> list[str]:
     tokens, position = [], 0
     while position < len(expression):
         if not (found := _TOKEN.match(expression, position)):
-            raise _Mistake(f"pytest cannot read {expression[position:][:20]!r}")
+            raise Invalid(f"pytest cannot read {expression[position:][:20]!r}")
         tokens.append(found[1])
         position = found.end()
     return [_END, *reversed(tokens)]
 
 
-def _unexpected(wanted: str, token: str) -> _Mistake:
-    return _Mistake(f"{wanted} should come before {token!r}" if token else f"{wanted} is missing")
+def _unexpected(wanted: str, token: str) -> Invalid:
+    return Invalid(f"{wanted} should come before {token!r}" if token else f"{wanted} is missing")
 
 
 def _accept(tokens: list[str], *wanted: str) -> bool:
@@ -108,10 +106,10 @@ def _read_arguments(tokens: list[str]) -> dict[str, str]:
     while not arguments or _accept(tokens, ","):
         name = tokens.pop()
         if not name.isidentifier() or keyword.iskeyword(name) or name in arguments:
-            raise _Mistake("a marker's arguments are distinct name=value pairs")
+            raise Invalid("a marker's arguments are distinct name=value pairs")
         _expect(tokens, "=")
         arguments[name] = tokens.pop()
         if not _VALUE.fullmatch(arguments[name]):
-            raise _Mistake(f"{name} takes text in quotes, a whole number, True, False or None")
+            raise Invalid(f"{name} takes text in quotes, a whole number, True, False or None")
     _expect(tokens, ")")
     return arguments

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from glob import has_magic
 from typing import NamedTuple
 
 from orchestrator.errors import UsageError, suggest
@@ -48,7 +49,7 @@ def select(
             raise UsageError(f"no matrix, cell or group is named {name!r}; {suggest(name, known)}")
         for cell, members in found:
             chosen.setdefault(cell.id, set()).update(members)
-            if name != cell.matrix and not _is_glob(name):
+            if name != cell.matrix and not has_magic(name):
                 exact.add(cell.id)
 
     cells = [cell for cell in cells if cell.id in chosen]
@@ -76,12 +77,8 @@ def select_one(project: Project, name: str) -> Selected:
     return selection[0]
 
 
-def _is_glob(name: str) -> bool:
-    return any(character in name for character in "*?[")
-
-
 def _find(cells: list[Cell], name: str) -> list[tuple[Cell, list[str]]]:
-    matches = fnmatchcase if _is_glob(name) else str.__eq__
+    matches = fnmatchcase if has_magic(name) else str.__eq__
     found = []
     for cell in cells:
         if matches(cell.matrix, name) or matches(cell.id, name):
