@@ -14,8 +14,8 @@ from orchestrator.cli import shared
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.variables import misplaced
 from orchestrator.errors import CannotRun, UsageError
-from orchestrator.matrix.idle_groups import idle_groups
 from orchestrator.matrix.keys import json_schema
+from orchestrator.matrix.mistakes import idle_groups
 from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected

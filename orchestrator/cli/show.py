@@ -10,10 +10,10 @@ from typing import Any
 from orchestrator.cli import shared
 from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.layers import APPENDED
+from orchestrator.matrix.mistakes import ONLY_FOR_TESTS
 from orchestrator.matrix.model import Cell
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import select_one
-from orchestrator.matrix.strays import ONLY_FOR_TESTS
 
 EXAMPLE = "orchestrator show gpu-ft-py3.14t-cu13"
 _Key = tuple[str, ...]

@@ -12,8 +12,8 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.keys import NOT_AXES, SETTINGS
 from orchestrator.matrix.kinds import Invalid, Place, Table
 from orchestrator.matrix.layers import Layer, merged
+from orchestrator.matrix.mistakes import find_idle_keys, find_strays
 from orchestrator.matrix.model import Cell, Matrix, NamedRow, make_cell
-from orchestrator.matrix.strays import find_idle_keys, find_strays
 
 MAX_CELLS = 10_000
 
