@@ -12,7 +12,7 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator.cli import shared
@@ -35,28 +35,21 @@ _OPTIONS = {
 }
 
 
-def _text(text: str) -> str:
-    if not text.strip() or text.startswith("-"):
-        raise argparse.ArgumentTypeError(f"expected a value, got {text!r}")
-    return text
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    """Make the type of an option. In `expected`, {!r} stands for the refused value."""
+
+    def read(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"expected {expected.format(text)}")
+        return text
+
+    return read
 
 
-def _cron(text: str) -> str:
-    if not re.fullmatch(r"[\w*,/-]+( [\w*,/-]+){4}", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"expected five fields, as in '17 3 * * *', got {text!r}")
-    return text
-
-
-def _secret(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_]\w*", text, re.ASCII):
-        raise argparse.ArgumentTypeError("expected a secret's name: letters, digits and _")
-    return text
-
-
-def _check_name(text: str) -> str:
-    if not re.fullmatch(CHECK_NAME, text):
-        raise argparse.ArgumentTypeError("expected up to 100 letters, digits, spaces and ( ) . _ -")
-    return text
+_text = _matching(r"(?s)(?!-)\s*\S.*", "a value, got {!r}")
+_cron = _matching(r"(?a)[\w*,/-]+( [\w*,/-]+){4}", "five fields, as in '17 3 * * *', got {!r}")
+_secret = _matching(r"(?a)[A-Za-z_]\w*", "a secret's name: letters, digits and _")
+_check_name = _matching(CHECK_NAME, "up to 100 letters, digits, spaces and ( ) . _ -")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -127,7 +120,7 @@ def _print_matrix(selection: list[Selected], is_step_output: bool) -> None:
 
 
 def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) -> str:
-    from orchestrator.pipelines import gitlab, jobs, locations, slurm, yaml_text
+    from orchestrator.pipelines import gitlab, locations, slurm, yaml_text
 
     is_slurm = args.kind == "slurm"
     if not is_slurm:
@@ -141,8 +134,7 @@ def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) 
         folder="" if is_slurm else locations.folder_in_repository(root),
     )
     if is_slurm:
-        submitted = list(jobs.jobs_of(jobs.batches_of(selection), hosted=None))
-        body = slurm.script(pipeline, submitted, slurm.SlurmOptions(args.wheels, args.copy))
+        body = slurm.script(pipeline, selection, args.wheels, args.copy)
     elif args.kind == "gitlab":
         body = yaml_text.dump(gitlab.child_pipeline(pipeline, selection))
     else:

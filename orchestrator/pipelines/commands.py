@@ -14,6 +14,7 @@ CELLS = "ORCHESTRATOR_CELLS"
 SHARD = "ORCHESTRATOR_SHARD"
 ARTIFACT = "ORCHESTRATOR_ARTIFACT"
 BEFORE = "ORCHESTRATOR_BEFORE"
+_WHERE = "ORCHESTRATOR_WHERE"
 MINUTES_WITHOUT_TESTS = 20
 # uv's cache does not notice that the source in a local folder has changed.
 UV_INSTALL = "uv tool install --python '>=3.10' --reinstall-package nox-orchestrator"
@@ -42,20 +43,15 @@ class Pipeline(NamedTuple):
 
     @property
     def selection_variables(self) -> dict[str, str]:
-        return {**self._names, **self._conditions}
-
-    @property
-    def _names(self) -> dict[str, str]:
-        return _numbered("ORCHESTRATOR_SELECT", self.selection or ["*"])
-
-    @property
-    def _conditions(self) -> dict[str, str]:
-        return _numbered("ORCHESTRATOR_WHERE", self.where)
+        names = _numbered("ORCHESTRATOR_SELECT", self.selection or ["*"])
+        return {**names, **_numbered(_WHERE, self.where)}
 
     @property
     def _selecting(self) -> str:
-        names = [f'"${name}"' for name in self._names]
-        return " ".join([*names, *(f'--where "${name}"' for name in self._conditions)])
+        return " ".join(
+            f'--where "${name}"' if name.startswith(_WHERE) else f'"${name}"'
+            for name in self.selection_variables
+        )
 
     @property
     def plan(self) -> str:
@@ -68,10 +64,7 @@ class Pipeline(NamedTuple):
 
     @property
     def run_options(self) -> list[str]:
-        options = ["--missing-gpu", "fail"]
-        if self.locked:
-            options.append("--locked")
-        return options
+        return ["--missing-gpu", "fail", *(["--locked"] if self.locked else [])]
 
     def run(self, cells: str, sigil: str = "$") -> str:
         """Return the command that runs a job. `cells` and `sigil` are in its shell's syntax."""

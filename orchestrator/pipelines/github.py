@@ -17,14 +17,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import Ci, written_in
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines.jobs import (
-    GITLAB_CONTAINER_KEYS,
-    Job,
-    batches_of,
-    ci_settings,
-    job_count,
-    jobs_of,
-)
+from orchestrator.pipelines.jobs import GITLAB_CONTAINER_KEYS, Job, batches_of, ci_settings, jobs_of
 
 MAX_JOBS = 256
 SLOTS = "ORCHESTRATOR_SLOTS"  # set by a generated workflow, to the digest of its slots
@@ -73,15 +66,15 @@ def slots_of(selection: Sequence[Selected]) -> Slots:
 
 
 def matrix(selection: Sequence[Selected]) -> Table:
-    batches = batches_of(selection)
-    if (count := job_count(batches)) > MAX_JOBS:
+    count = sum(batch[0].cell.ci.shards for batch in batches_of(selection))
+    if count > MAX_JOBS:
         raise UsageError(
             f"{count} jobs is past GitHub's limit of {MAX_JOBS} for a matrix; let cells share a "
             'job (batch = ["python"] under [ci]), lower ci.shards, or split the selection over '
             "several workflows with --where"
         )
     slots = slots_of(selection)
-    return {"include": [_entry(job, slots) for job in jobs_of(batches, _HOSTED)]}
+    return {"include": [_entry(job, slots) for job in jobs_of(selection, _HOSTED)]}
 
 
 def _entry(job: Job, slots: Slots) -> Table:

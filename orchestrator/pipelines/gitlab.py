@@ -12,14 +12,7 @@ from orchestrator.matrix.model import written_in
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands
 from orchestrator.pipelines.commands import INSTALL, NO_INSTALL, UV_INSTALL, Pipeline
-from orchestrator.pipelines.jobs import (
-    GITLAB_CONTAINER_KEYS,
-    Job,
-    batches_of,
-    image_of,
-    jobs_of,
-    labels_of,
-)
+from orchestrator.pipelines.jobs import GITLAB_CONTAINER_KEYS, Job, image_of, jobs_of, labels_of
 
 _IMAGE = "ghcr.io/astral-sh/uv:python3.13-trixie"
 _HOSTED = {
@@ -70,7 +63,7 @@ def _powershell_setup(pipeline: Pipeline) -> list[str]:
 def child_pipeline(pipeline: Pipeline, selection: Sequence[Selected]) -> Table:
     own = {_PINNED_INSTALL: pipeline.install, _FOLDER: pipeline.folder or "."}
     cache = {"key": "$CI_JOB_NAME_SLUG", "paths": [f"{_TOOLS}/uv-cache"], "when": "always"}
-    jobs = jobs_of(batches_of(selection), _HOSTED, _RESERVED)
+    jobs = jobs_of(selection, _HOSTED, _RESERVED)
     return {
         # Without a rule, the child of a merge request's pipeline gets no jobs.
         "workflow": {"rules": [{"when": "always"}]},

@@ -19,7 +19,6 @@ _MAX_NAME = 120  # names become folders, and Windows allows a whole path 260 cha
 _MACHINE_AXES = ("os", "arch")
 GITLAB_CONTAINER_KEYS = ("entrypoint", "docker", "kubernetes", "pull_policy")
 
-Batch = Sequence[Selected]
 HostedRunners = Mapping[tuple[str, str], Any]
 
 
@@ -47,7 +46,7 @@ class Job(NamedTuple):
         return [path for path in paths if path != "."]
 
 
-def batches_of(selection: Sequence[Selected]) -> list[Batch]:
+def batches_of(selection: Sequence[Selected]) -> list[list[Selected]]:
     """Group the cells that share a job, or a set of shards."""
     batches: dict[object, list[Selected]] = {}
     for selected in selection:
@@ -63,12 +62,8 @@ def batches_of(selection: Sequence[Selected]) -> list[Batch]:
     return list(batches.values())
 
 
-def job_count(batches: Sequence[Batch]) -> int:
-    return sum(batch[0].cell.ci.shards for batch in batches)
-
-
 def jobs_of(
-    batches: Sequence[Batch], hosted: HostedRunners | None, reserved: Collection[str] = ()
+    selection: Sequence[Selected], hosted: HostedRunners | None, reserved: Collection[str] = ()
 ) -> Iterator[Job]:
     """Yield a job for each shard of each batch.
 
@@ -77,7 +72,7 @@ def jobs_of(
     """
     names = set(reserved)
     artifacts: set[str] = set()
-    for batch in batches:
+    for batch in batches_of(selection):
         first = batch[0].cell
         axes = _shared([selected.cell.axes for selected in batch])
         name = first.id if len(batch) == 1 else name_of(first.matrix, axes, first.row)

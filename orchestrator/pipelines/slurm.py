@@ -6,13 +6,13 @@ import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix.model import written_in
+from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands
 from orchestrator.pipelines.commands import Pipeline, shell_line
-from orchestrator.pipelines.jobs import Job, labels_of
+from orchestrator.pipelines.jobs import Job, jobs_of, labels_of
 
 FIRST_LINE = "#!/usr/bin/env bash"
 # Arguments reach a job even where a site lets no variable through.
@@ -21,8 +21,6 @@ _START = [
     "set -eo pipefail",
     "orchestrator=$1 orchestrator_out=$2 orchestrator_root=$PWD",
 ]
-
-
 _NOT_COPIED = (".git", ".orchestrator")
 # tar exits with 1 when a folder changes while it reads, as the root may while other jobs start.
 _COPY = """\
@@ -36,21 +34,18 @@ cd "$orchestrator_root"\
 """
 
 
-class SlurmOptions(NamedTuple):
-    """What only a Slurm script is asked for."""
-
-    wheels: str | None  # a folder to install from, in place of the network
-    copies_the_project: bool
-
-
-def script(pipeline: Pipeline, jobs: Sequence[Job], options: SlurmOptions) -> str:
+def script(
+    pipeline: Pipeline, selection: Sequence[Selected], wheels: str | None, copy: bool
+) -> str:
+    """Write the script. Jobs install from the folder `wheels`, and may each `copy` the project."""
+    tests = [_test(pipeline, job, wheels, copy) for job in jobs_of(selection, hosted=None)]
     name = " ".join(["merge", *pipeline.selection])
     merge_options = [f"--job-name={name}", f"--time={commands.MINUTES_WITHOUT_TESTS}"]
     if pipeline.runs_on:
         merge_options.append(f"--partition={','.join(pipeline.runs_on)}")
     parts = {
         "UV_INSTALL": commands.UV_INSTALL,
-        "JOBS": "\n\n".join([*(_test(pipeline, job, options) for job in jobs), _merge(pipeline)]),
+        "JOBS": "\n\n".join([*tests, _merge(pipeline)]),
         "MERGE_OPTIONS": shell_line(merge_options),
     }
     frame = Path(__file__).with_name("submit.sh").read_text(encoding="utf-8")
@@ -74,17 +69,17 @@ def _sbatch_options(job: Job) -> list[str]:
     return options
 
 
-def _test(pipeline: Pipeline, job: Job, options: SlurmOptions) -> str:
+def _test(pipeline: Pipeline, job: Job, wheels: str | None, copy: bool) -> str:
     words = ["run", *job.sessions, *pipeline.run_options, "--shard", job.shard]
     run = f'"$orchestrator" {shell_line(words)} --out "$orchestrator_out/records/{job.artifact}"'
     lines, not_copied = list(_START), list(_NOT_COPIED)
     for path in job.download_paths:
         lines.append(commands.require_path(path, "build it first, on the shared file system"))
-    if options.wheels:
-        lines.append(f"orchestrator_wheels=$(realpath -m -- {shell_line([options.wheels])})")
+    if wheels:
+        lines.append(f"orchestrator_wheels=$(realpath -m -- {shell_line([wheels])})")
         run += ' --wheels "$orchestrator_wheels" --download-python never'
-        not_copied.append(posixpath.normpath(options.wheels))
-    if options.copies_the_project:
+        not_copied.append(posixpath.normpath(wheels))
+    if copy:
         excludes = shell_line([f"--exclude=./{name}" for name in not_copied])
         lines.append(_COPY.format(excludes=excludes))
     if job.shell_lines:
