@@ -49,15 +49,14 @@ class GpuPool:
 
     def __init__(self, devices: tuple[Gpu, ...]) -> None:
         self._folder = _shared_folder()
-        self._booked = dict.fromkeys(devices, 0)
-        self._workers = dict.fromkeys(devices, 0)
+        self._booked: dict[Gpu, list[int]] = {gpu: [] for gpu in devices}  # each worker's memory
         self._gates: dict[Gpu, BaseFileLock] = {}
         self.is_waiting_for_another_run = False
 
     def acquire(self, group: Group) -> Lease | None:
         """Lease devices for one worker, or return None if it must wait."""
         roomy = [gpu for gpu in self._booked if self._has_room(gpu, group.gpu_memory)]
-        roomy.sort(key=lambda gpu: (self._workers[gpu], -(gpu.free or 0)))
+        roomy.sort(key=lambda gpu: (len(self._booked[gpu]), -(gpu.free or 0)))
         choices = [roomy] if group.gpus == 1 else usable_together(roomy)
         candidates = next((devices for devices in choices if len(devices) >= group.gpus), None)
         if candidates is None:
@@ -65,21 +64,19 @@ class GpuPool:
         taken = (self._take_alone if group.exclusive else self._take_seats)(candidates, group.gpus)
         self.is_waiting_for_another_run = not taken
         for gpu in taken:
-            self._booked[gpu] += group.gpu_memory
-            self._workers[gpu] += 1
+            self._booked[gpu].append(group.gpu_memory)
         return Lease(tuple(taken), group.gpu_memory, tuple(taken.values())) if taken else None
 
     def _has_room(self, gpu: Gpu, memory: int) -> bool:
-        if not self._workers[gpu]:
+        if not self._booked[gpu]:
             return True  # waiting would free nothing
         if gpu.takes_one_process:
             return False
-        return gpu.free is None or self._booked[gpu] + memory <= gpu.free
+        return gpu.free is None or sum(self._booked[gpu]) + memory <= gpu.free
 
     def release(self, lease: Lease) -> None:
         for gpu, lock in zip(lease.devices, lease.locks, strict=True):
-            self._booked[gpu] -= lease.memory
-            self._workers[gpu] -= 1
+            self._booked[gpu].remove(lease.memory)
             lock.release()
 
     def stop_waiting(self) -> None:
