@@ -18,7 +18,7 @@ from pathlib import Path
 from orchestrator.cli import shared
 from orchestrator.errors import UsageError
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines import github
+from orchestrator.pipelines import commands, github
 from orchestrator.pipelines.commands import INSTALL, Pipeline, shell_line
 from orchestrator.pipelines.workflow import CHECK_NAME, WorkflowOptions, check_name_for, workflow
 
@@ -120,18 +120,18 @@ def _print_matrix(selection: list[Selected], is_step_output: bool) -> None:
 
 
 def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) -> str:
-    from orchestrator.pipelines import gitlab, locations, slurm, yaml_text
+    from orchestrator.pipelines import gitlab, slurm, yaml_text
 
     is_slurm = args.kind == "slurm"
     if not is_slurm:
-        args.install = args.install or locations.own_origin()
+        args.install = args.install or commands.own_origin()
     pipeline = Pipeline(
         selection=args.selection,
         where=args.where,
         install=args.install,
         locked=args.locked,
         runs_on=args.runs_on or (),
-        folder="" if is_slurm else locations.folder_in_repository(root),
+        folder="" if is_slurm else commands.folder_in_repository(root),
     )
     if is_slurm:
         body = slurm.script(pipeline, selection, args.wheels, args.copy)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
-
-from orchestrator.machine import libcuda
 
 T = TypeVar("T")
 
@@ -14,6 +16,21 @@ _DRIVER_MODELS: dict[int | None, str] = {0: "WDDM", 1: "TCC", 2: "MCDM"}
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3  # NVML's compute modes
 _OLDEST_DRIVER_FOR_SEVERAL_INSTANCES = 570
+_LIBCUDA_SECONDS = 60
+_LIBCUDA_SCRIPT = """
+import ctypes, json, sys, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+version, count, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+cuda.cuDriverGetVersion(ctypes.byref(version))
+error = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+uuids = []
+for index in range(count.value):
+    cuda.cuDeviceGetUuid(name, index)
+    uuids.append(f"GPU-{uuid.UUID(bytes=name.raw)}")
+print(json.dumps([version.value // 1000, error, uuids]))
+"""
+# The others of a cell's variables are for its own interpreter, and could break this one.
+_LIBCUDA_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_DEVICE_ORDER")
 
 
 class Gpu(NamedTuple):
@@ -71,7 +88,7 @@ class Gpus(NamedTuple):
         if not self.cuda or cuda_major <= self.cuda:
             return None
         # A forward-compatibility package brings a newer libcuda, which NVML may know nothing of.
-        library = libcuda.ask(env)
+        library = _ask_libcuda(env)
         if library.major >= cuda_major and not library.error:
             return None
         oldest = _OLDEST_DRIVER.get(cuda_major)
@@ -197,5 +214,31 @@ def _in_cuda_order(boards: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     """Order boards as CUDA does, the fastest first. NVML orders them by PCI address."""
     if len({gpu.name for gpu in boards}) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return boards
-    order = libcuda.ask(environ).uuids
+    order = _ask_libcuda(environ).uuids
     return [gpu for uuid in order for gpu in boards if gpu.uuid == uuid] or boards
+
+
+class _Libcuda(NamedTuple):
+    """The libcuda that a process would load. All is empty if there is none."""
+
+    major: int = 0  # the newest CUDA that it runs
+    error: int = 0  # of cuInit
+    uuids: tuple[str, ...] = ()  # of all boards, in CUDA's order
+
+
+def _ask_libcuda(env: Mapping[str, str]) -> _Libcuda:
+    """Ask the CUDA driver what NVML cannot tell, in a child, to keep this process free of it."""
+    return _ask_in_a_child(tuple((name, env[name]) for name in _LIBCUDA_VARIABLES if name in env))
+
+
+@functools.cache
+def _ask_in_a_child(variables: tuple[tuple[str, str], ...]) -> _Libcuda:
+    env = {**os.environ, **dict(variables)}
+    env.pop("CUDA_VISIBLE_DEVICES", None)
+    command = [sys.executable, "-I", "-c", _LIBCUDA_SCRIPT]
+    try:
+        done = subprocess.run(command, env=env, capture_output=True, timeout=_LIBCUDA_SECONDS)
+        major, error, uuids = json.loads(done.stdout)
+    except (ValueError, subprocess.TimeoutExpired):
+        return _Libcuda()
+    return _Libcuda(major, error, tuple(uuids))

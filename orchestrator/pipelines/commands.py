@@ -1,11 +1,16 @@
-"""The commands that jobs run. Users' text comes to them in variables, or quoted."""
+"""The commands that jobs run, and where. Users' text comes to them in variables, or quoted."""
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+from orchestrator.environments.spec.urls import url_of_origin
+from orchestrator.errors import UsageError
 
 RECORDS = ".orchestrator/ci/records"
 MERGED = ".orchestrator/ci/merged"
@@ -70,6 +75,34 @@ class Pipeline(NamedTuple):
         """Return the command that runs a job. `cells` and `sigil` are in its shell's syntax."""
         options = f'--shard "{sigil}{SHARD}" --out "{RECORDS}/{sigil}{ARTIFACT}"'
         return f"orchestrator run {cells} {' '.join(self.run_options)} {options}"
+
+
+def folder_in_repository(root: Path) -> str:
+    """Return the root's path within its repository, with a final slash; empty at the top."""
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    folder = "".join(f"{part}/" for part in root.relative_to(top).parts)
+    # Both services read an artifact's path as a glob with variables, and share no escape.
+    if not re.fullmatch(r"[\w .+@/-]*", folder):
+        raise UsageError(
+            f"a pipeline cannot name the folder {folder!r}; "
+            "rename it with letters, digits, spaces and . _ + @ -"
+        )
+    return folder
+
+
+def own_origin() -> str | None:
+    """Return the URL that this copy was installed from, if another machine can reach it.
+
+    A bare name is no fallback: the project is not on PyPI, so anyone could take its name there.
+    """
+    from importlib import metadata  # slow to import, and `ci github` has no need of it
+
+    try:
+        text = metadata.distribution("nox-orchestrator").read_text("direct_url.json")
+    except metadata.PackageNotFoundError:
+        return None
+    origin = json.loads(text or "{}")
+    return None if origin.get("url", "file:").startswith("file:") else url_of_origin(origin)
 
 
 def _numbered(prefix: str, values: Sequence[str]) -> dict[str, str]:

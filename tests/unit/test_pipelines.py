@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from orchestrator.errors import UsageError
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import select
-from orchestrator.pipelines import github, locations, yaml_text
+from orchestrator.pipelines import commands, github, yaml_text
 from orchestrator.pipelines.commands import shell_line
 
 TWO_BY_TWO = '[axes]\npython = [3.10, "3.14t"]\ncuda = [12, 13.0]\n'
@@ -188,12 +188,12 @@ def test_a_shown_command_can_be_pasted():
 )
 def test_jobs_install_from_where_this_copy_came(monkeypatch, origin, requirement):
     installed = SimpleNamespace(read_text=lambda _: origin and json.dumps(origin))
-    monkeypatch.setattr(locations.metadata, "distribution", lambda _: installed)
-    assert locations.own_origin() == requirement
+    monkeypatch.setattr("importlib.metadata.distribution", lambda _: installed)
+    assert commands.own_origin() == requirement
 
 
 def test_a_folder_that_would_be_read_as_a_glob_is_refused(tmp_path):
     (tmp_path / ".git").mkdir()
-    assert locations.folder_in_repository(tmp_path / "a b/c") == "a b/c/"
+    assert commands.folder_in_repository(tmp_path / "a b/c") == "a b/c/"
     with pytest.raises(UsageError, match="rename it"):
-        locations.folder_in_repository(tmp_path / "[a]")
+        commands.folder_in_repository(tmp_path / "[a]")
