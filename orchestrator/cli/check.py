@@ -98,14 +98,6 @@ def _is_about_a_download(message: str, cell: Cell, root: Path) -> bool:
     return any(f": {path}" in message and not os.path.exists(root / path) for path in paths)
 
 
-def _bad_ci(cell: Cell) -> tuple[str, ...]:
-    try:
-        ci_settings(cell)
-    except UsageError as error:
-        return tuple(error.messages)
-    return ()
-
-
 def execute(args: argparse.Namespace) -> int:
     if args.schema:
         print(json_schema(), end="")
@@ -131,7 +123,11 @@ def execute(args: argparse.Namespace) -> int:
                 doubts.append(f"{text}, unless ci.download brings it")
             else:
                 problems.append(text)
-    problems += [text for cell in by_ci.values() for text in _bad_ci(cell)]
+    for cell in by_ci.values():
+        try:
+            ci_settings(cell)
+        except UsageError as error:
+            problems += error.messages
     doubts += [f"matrices/{cell.matrix}.toml: {text}" for cell in cells for text in misplaced(cell)]
     problems += _idle_excludes(project)
     for text, is_mistake in idle_groups(cells, project.root):

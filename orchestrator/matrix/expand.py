@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from orchestrator.matrix import axes as axis
@@ -152,13 +153,12 @@ def _cell(
 ) -> Cell | None:
     settings = dict(stack.settings)
     values = placeholders.cell_values(row.axes, settings.get("vars", {}))
+    fill = partial(placeholders.fill, values=values)
     problems_before = len(place.problems)
     for key in stack.templated:
         source = next(layer.place for layer in reversed(layers) if key in layer.table)
         try:
-            filled = placeholders.map_strings(
-                settings[key], lambda text: placeholders.fill(text, values)
-            )
+            filled = placeholders.map_strings(settings[key], fill)
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))
         except Invalid:
             _blame_placeholders(key, layers, values)
