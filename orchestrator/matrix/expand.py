@@ -172,8 +172,10 @@ def _cell(
             for rule in settings["xfail"]
             if {"error", "reason"} <= rule.keys() and axis.matches(row.axes, rule.get("when", {}))
         ]
+    # The matrix's own session has the bare name.
+    name = name_of(matrix, row.axes, row.named) if row.axes or row.named else f"{matrix}-env"
     try:
-        cell = make_cell(name_of(matrix, row.axes, row.named), matrix, row.axes, settings, layers)
+        cell = make_cell(name, matrix, row.axes, settings, layers)
     except Invalid as error:
         place.at("groups").complain(str(error))
         return None
@@ -221,7 +223,7 @@ def name_of(matrix: str, axes: Mapping[str, str], named: NamedRow | None) -> str
     parts = [matrix, named.id] if named else [matrix]
     left_out = named.axes if named else ()
     parts += [axis.id_part(name, value) for name, value in axes.items() if name not in left_out]
-    return "-".join(parts if len(parts) > 1 else [matrix, "env"])  # the matrix has the bare name
+    return "-".join(parts)
 
 
 def _combinations(product: Table, fixed: Table, names: list[str]) -> Iterator[dict[str, str]]:
