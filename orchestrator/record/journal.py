@@ -11,7 +11,6 @@ from orchestrator.protocol.masking import without_secrets
 from orchestrator.protocol.messages import WorkerEvent
 from orchestrator.record.builder import Builder
 from orchestrator.record.events import SupervisorEvent
-from orchestrator.record.migration import add_why_no_gpu
 from orchestrator.record.types import Record
 
 JOURNAL = "journal.jsonl"
@@ -45,10 +44,7 @@ class Journal:
 
     def close(self) -> Record:
         self._file.close()
-        record = self._builder.build()
-        for cell in record["cells"]:
-            add_why_no_gpu(cell)
-        return record
+        return self._builder.build()
 
 
 def _events(path: Path) -> Iterator[Any]:

@@ -29,7 +29,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(PAGES[target])
 
 
-@pytest.mark.parametrize("example", re.findall(r"(?s)```toml\n(?!\[tool\.)(.*?)```", EVERYTHING), ids=len)
+@pytest.mark.parametrize(
+    "example", re.findall(r"(?s)```toml\n(?!\[tool\.)(.*?)```", EVERYTHING), ids=len
+)
 def test_each_example_is_a_valid_matrix(tmp_path, example):
     (tmp_path / "matrices").mkdir()
     (tmp_path / "matrices/_example.toml").write_text(example, encoding="utf-8")
