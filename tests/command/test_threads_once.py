@@ -171,7 +171,7 @@ HOOKS = """
             return (yield)
 """
 NOT_LOST = """
-    import decimal, threading, types, unittest, warnings, pytest
+    import decimal, os, threading, types, unittest, warnings, pytest
     from conftest import KEY
 
     def test_note(request, thread_index): request.node.problems = thread_index == 3
@@ -181,6 +181,10 @@ NOT_LOST = """
     @pytest.mark.iterations(3)
     def test_note_in_an_iteration(request, iteration_index, thread_index):
         request.node.problems = (iteration_index, thread_index) == (1, 2)
+
+    def test_note_before_a_stop(request, thread_index):
+        request.node.problems = thread_index == 3
+        os.chdir(".")
 
     LOCK = threading.Lock()
 
@@ -230,6 +234,9 @@ NOT_LOST = """
         def test_fresh_on_one_thread(self, problems):
             assert not vars(self) and not problems
             self.used = problems.append(1)
+        def test_fresh_after_a_stop(self):
+            assert not vars(self)
+            self.used = os.chdir(".")
 
     @pytest.mark.parametrize("round", range(3))
     def test_recwarn(recwarn, round):
@@ -270,7 +277,14 @@ def test_no_copys_failure_is_lost_and_none_is_made_up(project, python):
     project.write("test_a.py", NOT_LOST)
     project.write("test_b.py", PROXY)
     tests = project.run("-j1").expect(1).tests
-    red = ["test_note", "test_stash", "test_by_argument", "test_note_in_an_iteration", "test_busy"]
+    red = [
+        "test_note",
+        "test_note_before_a_stop",
+        "test_stash",
+        "test_by_argument",
+        "test_note_in_an_iteration",
+        "test_busy",
+    ]
     red += [
         "TestBusy::test_it",
         "test_filter_by_hook",

@@ -107,9 +107,9 @@ class Threads:
         function = method.__func__
 
         @functools.wraps(function)
-        def on_own(instance: object, /, *args: Any, **kwargs: Any) -> object:
+        def on_own(_: object, /, *args: Any, **kwargs: Any) -> object:
             own = self.copies.instance_here() if self.copies else None
-            return function(instance if own is None else own, *args, **kwargs)
+            return function(item.instance if own is None else own, *args, **kwargs)
 
         vars(on_own)["as_written"] = method
         return types.MethodType(on_own, method.__self__)
@@ -168,7 +168,7 @@ class Threads:
 
     def begin_iteration(self, item: Any, index: int, parameters: Mapping[str, object]) -> None:
         """Give a test that is about to be set up again its own `self` and parameters."""
-        if index and (_THREADS in item.stash or inspect.ismethod(item.obj)):
+        if index and (self._is_per_thread or inspect.ismethod(item.obj)):
             method, old = item.obj, internals.forget_instance(item)
             if inspect.ismethod(method) and method.__self__ is old:
                 item.obj = types.MethodType(method.__func__, item.instance)

@@ -16,7 +16,7 @@ from ..compat import pytest_for_copies as internals
 from .sharing import own_parameters
 
 if TYPE_CHECKING:
-    from .copies import Account
+    from .copies import Account, Copies
     from .plugin import Threads
 
 __tracebackhide__ = True
@@ -94,6 +94,22 @@ class Reporting:
             self._is_nested = False
             self._threads.begin_iteration(item, last, parameters)
 
+    def _worst_of_copies(
+        self, copies: Copies, first: pytest.TestReport, call: pytest.CallInfo[None]
+    ) -> pytest.TestReport:
+        """Let hooks report on the other copies too, so that none's soft assertion is lost."""
+        reports = [first]
+        if _badness(first) < _FAILED:
+            hook = copies.item.ihook.pytest_runtest_makereport
+            reports += [hook(item=twin, call=call) for twin in copies.twins_that_differ(self._read)]
+        counted = reports[1:]
+        if copies.is_void:  # only the call counts, since fixtures may object to half a test
+            counted = reports if call.when == "call" else []
+        if failed := sum(_badness(report) == _FAILED for report in counted):
+            copies.failed_softly = failed
+            copies.note_what_is_shared()
+        return max(reports, key=_badness)
+
     def _after(self, outcome: Any, hook: str, _: object, arguments: Mapping[str, Any]) -> None:
         if hook != "pytest_runtest_makereport":
             return
@@ -102,19 +118,12 @@ class Reporting:
         if outcome.exception or (copies and item is not copies.item):
             return
         report = outcome.get_result()
+        if copies:
+            report = self._worst_of_copies(copies, report, arguments["call"])
         if self._is_void():
             report.outcome = "passed" if report.when == "teardown" else "rerun"
             report.longrepr = None
             vars(report).pop("wasxfail", None)
-        elif copies and _badness(report) < _FAILED:
-            others = [
-                item.ihook.pytest_runtest_makereport(item=twin, call=arguments["call"])
-                for twin in copies.twins_that_differ(self._read)
-            ]
-            copies.failed_softly += sum(_badness(other) == _FAILED for other in others)
-            report = max([report, *others], key=_badness)
-            if copies.failed_softly:
-                copies.note_what_is_shared()
         earlier = self._earlier
         if earlier and report.when in (earlier.when, "teardown"):
             self._earlier = None
