@@ -127,6 +127,15 @@ def test_the_environments_own_copy_of_the_package_never_passes_for_the_cells(pro
     assert project.run().expect(1).outcomes == {"test_a": "failed"}
 
 
+def test_tests_that_are_installed_below_keep_their_ids_in_a_layer(project, tmp_path):
+    below = venv(tmp_path / "below", "pytest")
+    [site] = below.glob("**/site-packages")
+    project.write(site / "shipped/__init__.py")
+    project.write(site / "shipped/test_a.py", PASSING)
+    use(project, below, 'deps = ["six"]\npytest-args = ["--pyargs", "shipped"]')
+    assert project.run().expect(0).cell["tests"][0]["id"] == "shipped/test_a.py::test_ok"
+
+
 def test_setup_installs_into_the_layer(project, theirs):
     use(project, theirs, f"[[setup]]\nrun = {json.dumps([uv_path(), 'pip', 'install', 'mdurl'])}")
     project.write("test_a.py", "def test_a(): import mdurl, six")

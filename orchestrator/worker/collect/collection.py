@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import sysconfig
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -23,8 +23,10 @@ from ..session.membership import Membership
 from ..session.needs import ORDERING_HOOKS, Needs, unknown_hooks
 from . import order
 
-_SITE_PACKAGES = tuple(
-    os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("purelib", "platlib")
+_SITE_PACKAGES = tuple(  # more than one in a layer above the user's environment
+    os.path.realpath(entry) + os.sep
+    for entry in sys.path
+    if os.path.basename(entry) in ("site-packages", "dist-packages")
 )
 _PATCHING = {name for known in known_plugins.KNOWN.values() for name in known.lasting_patches}
 
