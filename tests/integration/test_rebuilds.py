@@ -3,6 +3,7 @@
 import os
 import shutil
 import tarfile
+import time
 
 import pytest
 from harness import CELL, PASSING, linux_only
@@ -160,6 +161,92 @@ def test_a_build_that_needs_the_tests_gets_them(project):
     for number in "12":
         project.write("tests/data", f"print({number})")
         assert shown(project, "import demo") == number
+
+
+def test_a_failed_build_gets_what_was_left_out_whatever_it_says(project, tmp_path):
+    project.write("python/pyproject.toml", pyproject("demo", "setuptools"))
+    setup = f"""
+        import pathlib, setuptools
+        open("{tmp_path}/log", "a").write("x")
+        made = [*pathlib.Path("..", "build").glob("*.a")] or exit("run make first")
+        assert open("a.c").read() == "good"
+        open("demo.py", "wb").write(made[0].read_bytes())
+        setuptools.setup(py_modules=["demo"])
+    """
+    project.write("python/setup.py", setup)
+    project.write("python/a.c", "good")
+    project.matrix('package = "wheel"').parent.rename(project.root / "python/matrices")
+    project.commit()
+    project.write(".gitignore", "build")
+    project.write("build/CMakeCache.txt")
+    project.root /= "python"
+    for number in "12":
+        project.write("../build/made.a", f"print({number})")
+        assert shown(project, "import demo") == number
+
+    project.write("setup.py", setup.replace('"..", "build"', '"../build"'))
+    assert "left out" not in project.run("--install-only", "--refresh").expect(0).stderr
+    project.write("tests/test_a.py")
+    project.write("a.c", "bad")
+    (tmp_path / "log").unlink()
+    project.run().expect(3)
+    assert (tmp_path / "log").read_text() == "x"
+
+
+def test_a_wheel_has_what_its_backend_would_silently_take(project):
+    shipped = ["template/tests/test_a.py", "template/docs/a.md", "static/node_modules/a.js"]
+    for name in (*shipped, "template/pyproject.toml", "__init__.py"):
+        project.write(f"src/demo/{name}")
+    taken = ["docs/demo.1", "dist/bundle.js", "build/made.a"]
+    for name in (*taken, "ab_test.py", "build/lib/deleted.py"):
+        project.write(name)
+    project.write("pyproject.toml", pyproject("demo", "setuptools"))
+    setup = """
+        from glob import glob
+        from setuptools import setup
+        setup(
+            py_modules=["ab_test"], packages=["demo"], package_dir={"demo": "src/demo"},
+            package_data={"demo": ["**/*"]},
+            data_files=[("share", glob("docs/*.1") + glob("dist/*.js") + glob("build/*.a"))],
+        )
+    """
+    project.write("setup.py", setup)
+    with (project.write("data/samples.bin")).open("wb") as large:
+        large.truncate(200 << 20)
+    project.matrix('package = "wheel"')
+    assert "200 MiB of data;" in project.run("--install-only").expect(0).stderr
+    record = shown(project, "import importlib.metadata as m; print(*m.files('demo'))")
+    for name in (*shipped, *map(os.path.basename, taken), "ab_test.py"):
+        assert name in record
+    assert "deleted.py" not in record
+
+
+def test_hatchling_obeys_a_gitignore_that_names_our_folder(project):
+    system = 'build-system = { requires = ["hatchling"], build-backend = "hatchling.build" }'
+    project.write("pyproject.toml", f'{system}\nproject = {{ name = "demo", version = "1" }}')
+    project.write(".gitignore", ".orchestrator/\n*.csv")
+    for name in ("__init__.py", "table.csv", "table.txt"):
+        project.write(f"src/demo/{name}")
+    project.matrix('package = "wheel"')
+    code = "import demo, glob; print(glob.glob('table*', root_dir=demo.__path__[0]))"
+    assert shown(project, code) == "['table.txt']"
+
+
+def test_files_that_git_ignores_keep_the_order_of_their_dates(project):
+    project.write("pyproject.toml", pyproject("demo", "setuptools"))
+    setup = """
+        import os, setuptools, shutil
+        if os.path.getmtime("demo.in") > os.path.getmtime("demo.py"):
+            shutil.copy("demo.in", "demo.py")
+        setuptools.setup(py_modules=["demo"])
+    """
+    project.write("setup.py", setup)
+    project.matrix('package = "wheel"\ncwd = "matrices"')
+    project.commit()
+    project.write(".gitignore", "demo.*")
+    os.utime(project.write("demo.py", "print('old')"), (time.time() - 5,) * 2)
+    project.write("demo.in", "print('new')")
+    assert shown(project, "import demo") == "new"
 
 
 AGAINST = """

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from filelock import FileLock
 from orchestrator import files
 from orchestrator.environments.builds import editable, snapshots, wheels
 from orchestrator.environments.builds.backend import Backend, compiler_cache
-from orchestrator.environments.builds.trees import Tree
+from orchestrator.environments.builds.trees import FOR_A_COMPILER, Tree
 from orchestrator.environments.builds.wheels import Attempts, Build, InTree, Output, Survey
 from orchestrator.environments.spec import layout, sources, variables
 from orchestrator.environments.spec.recipe import Local, requirement_name
@@ -22,6 +24,7 @@ from orchestrator.environments.uv.installer import Installer
 from orchestrator.errors import CannotRun
 
 _WHEELS_KEPT = 4  # for each build environment: enough to switch between branches
+_LARGE_COPY = 200 << 20
 _OUTSIDE = (
     "The build ran in a copy of the files that count. If it needs one that is missing there, "
     'name it with a `!`, as in build-ignore = ["!../include"].'
@@ -83,7 +86,7 @@ class Builder:
     @contextlib.contextmanager
     def _in_a_copy(self, local: Local, name: str) -> Iterator[tuple[Path, Backend]]:
         with self._turn(local, name, None) as (folder, backend):
-            tree = Tree(local.path, self._root, self._spec.recipe.build_ignore, whole=True)
+            tree = self._listing(local.path, whole=True)
             yield snapshots.copy(tree, folder / "copy")[0], backend
 
     @contextlib.contextmanager
@@ -99,6 +102,9 @@ class Builder:
         with FileLock(snapshots.file_about(local.path, self._root, "lock")):
             folder = files.state_folder(self._root, "builds", own)
             (folder / ".gitignore").touch()  # hatchling reads the nearest, and ours ignores all
+            # It also drops all of a project's patterns if one matches the path of the copy, as
+            # `.orchestrator/` does. It reads this file after them.
+            (folder / ".hgignore").write_text(f"syntax: glob\n!**/{own}/copy/**/*\n")
             (folder / "pyvenv.cfg").touch()  # keeps pytest and linters out of the copy
             yield folder, Backend(local, name, folder, self._installer, self._interpreter, against)
 
@@ -120,12 +126,11 @@ class Builder:
         return against
 
     def _build(self, local: Local, folder: Path, backend: Backend, whole: bool) -> Build:
-        def listing() -> Tree:
-            return Tree(local.path, self._root, self._spec.recipe.build_ignore, whole)
-
+        listing = functools.partial(self._listing, local.path, whole)
         tree, place = listing(), local.path
         stamps: snapshots.Stamps = {}
         if not local.editable:
+            self._mention_a_large_copy(tree)
             generated = InTree.read(local.path, self._root).outputs
             place, stamps = snapshots.copy(tree, folder / "copy", generated)
         named = variables.named_in(place, stamps or tree.files)
@@ -158,18 +163,41 @@ class Builder:
             try:
                 call_backend()
             except CannotRun as error:
-                said = set(re.findall(r"[\w.-]+", str(error)))
-                missed = [name for name in tree.left_out if os.path.basename(name) in said]
-                if not missed:
+                if whole or not self._may_lack_files(tree, stamps, folder):
                     is_missing = re.search("No such file|not exist|not found", str(error))
                     raise CannotRun(*error.messages, *[_OUTSIDE] * bool(is_missing)) from None
                 build = self._build(local, folder, backend, whole=True)
                 self._installer.tools.say(
-                    f"the build needs {min(missed)}, so all tests and documents now count for it; "
-                    "name the files that it needs with a `!` in `build-ignore` to build less often"
+                    "the build needs files that were left out, so all tests and documents now "
+                    "count for it; name those files with `!` in `build-ignore` to build less often"
                 )
         build.write()
         return build
+
+    def _may_lack_files(self, tree: Tree, stamps: snapshots.Stamps, folder: Path) -> bool:
+        """Tell whether a build that failed deserves a second try, with what was left out."""
+        for last in wheels.builds_in(folder)[:1]:  # or each error in C would be compiled twice
+            changed = snapshots.differences(last.stamps, stamps)
+            if changed and all(FOR_A_COMPILER.fullmatch(Path(name).name) for name in changed):
+                return False
+        return tree.files < self._listing(tree.path, whole=True).files
+
+    def _listing(self, tree: Path, whole: bool) -> Tree:
+        return Tree(tree, self._root, self._spec.recipe.build_ignore, whole)
+
+    def _mention_a_large_copy(self, tree: Tree) -> None:
+        sizes: Counter[str] = Counter()
+        for name in tree.files:
+            with contextlib.suppress(OSError):
+                top = re.sub(r"(?<!\.\.)/.*", "", name)
+                sizes[top] += os.path.getsize(tree.absolute(name))
+        for name, size in sizes.most_common(1):
+            if size >= _LARGE_COPY:
+                self._installer.tools.say(
+                    f"each build copies {size >> 20} MiB of "
+                    f"{files.relative(tree.absolute(name), self._root)}; "
+                    "if it can do without, name that in `build-ignore`"
+                )
 
     def _suggest_a_compiler_cache(self, build: Build) -> None:
         is_compiled = not build.wheel.name.endswith("-any.whl")

@@ -18,7 +18,8 @@ Stamps = dict[str, str]  # by name: a file's digest and mode, or a link's target
 
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems: within it, a second write may not show
 _TOO_LARGE_TO_READ = 64 << 20
-_LONG_AGO = (10**9, 10**9)
+_TWENTY_YEARS = 20 * 365 * 86400
+_OLDEST_FOR_A_ZIP = 11 * 365 * 86400
 
 
 def builds_folder(root: Path) -> Path:
@@ -66,7 +67,8 @@ def in_place(tree: Tree, root: Path) -> Stamps:
 def copy(tree: Tree, folder: Path, generated: Collection[str] = ()) -> tuple[Path, Stamps]:
     """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps.
 
-    `generated` files and those that git ignores get an old date, so that a build makes them again.
+    `generated` files and those that git ignores get older, so that a build makes them again.
+    They keep their order, since one may be made from another.
     """
     if folder.exists():
         files.remove_tree(folder)
@@ -83,7 +85,8 @@ def copy(tree: Tree, folder: Path, generated: Collection[str] = ()) -> tuple[Pat
             shutil.copy2(source, target)
             stamps[name] = _stamp(target, status)
             if name in generated or tree.is_ignored_by_git(name):
-                os.utime(target, _LONG_AGO)
+                date = max(status.st_mtime - _TWENTY_YEARS, _OLDEST_FOR_A_ZIP)
+                os.utime(target, (date, date))
     for name in tree.empty_folders:
         os.makedirs(os.path.normpath(place / name), exist_ok=True)
     for name, written in tree.links.items():

@@ -20,33 +20,40 @@ from orchestrator.matrix.project import FOLDER
 
 # What version control, editors, test tools, Python and we write, wherever it lies.
 _NEVER = re.compile(
-    r"\.(git|hg|jj|svn|hypothesis|nox|tox|eggs|pixi|idea|vscode|benchmarks|ipynb_checkpoints)"
+    r"\.(git|hg|jj|svn|hypothesis|nox|tox|eggs|pixi|benchmarks|ipynb_checkpoints|mesonpy-.*)"
     r"|\.orchestrator.*|\.coverage(\..*)?|\.\w*cache|\.DS_Store|\.#.*|\..*\.sw[a-p]|.*~|\.nfs.*"
-    r"|__pycache__|node_modules|htmlcov|.*\.egg-info|CMakeCache\.txt|CMakeFiles|\.mesonpy-.*"
+    r"|__pycache__|.*\.egg-info|CMakeCache\.txt|CMakeFiles"
 )
-# The next two hold only beside a pyproject.toml or a setup.py, in the root, and at a
-# repository's top. Deeper down, such a name may be part of a package.
-_TESTS_AND_DOCS = re.compile(
-    r"(unit_?)?tests?|docs?|test_.*\.py|.*_test\.py|conftest\.py|noxfile\.py|tox\.ini"
-    r"|\.(github|gitlab-ci\.yml)|(coverage|junit|report).*\.(xml|json|html)|.*\.log|.*\.out"
+_NOT_OUTSIDE_A_PACKAGE = re.compile(r"\.idea|\.vscode|node_modules|htmlcov")
+# The next three hold only at the top of a project. Deeper down, such a name may be packaged.
+_TESTS_AND_REPORTS = re.compile(
+    r"(unit_?)?tests?|\.(github|gitlab-ci\.yml)|(coverage|junit|report).*\.(xml|json|html)"
+    r"|.*\.log|.*\.out"
 )
+_UNLESS_NAMED = re.compile(r"docs?|test_.*\.py|.*_test\.py|conftest\.py|noxfile\.py|tox\.ini")
 _OUTPUT = ("build", "dist", "target")
-_FOR_A_COMPILER = re.compile(
+# setuptools would pack whatever an older build left in these.
+_OF_SETUPTOOLS = re.compile(r"build/(lib|(lib|temp|bdist|scripts|__editable__)[.-][^/]*)")
+FOR_A_COMPILER = re.compile(
     r".*\.(c|cc|cpp|cxx|h|hh|hpp|hxx|inl|inc|cu|cuh|pyx|pxd|pxi|rs|f|f90|cmake)(\.in)?"
     r"|CMakeLists\.txt|meson\.build|Cargo\.toml"
 )
 _SETTINGS = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "meson.build")
+_PATH = re.compile(r"[\w.-]+(?:/[\w.-]+)+")
+_NAME = re.compile(r"""(?m)(?<=["'/])[\w.-]+|[\w.-]+(?=/|$)""")  # of a file, folder or module
 
 
 def _holds_no_source(entries: set[str]) -> bool:
-    """Recognise an environment, a cache, a build folder, and the folder of a run or a merge."""
+    """Recognise an environment, a cache, and the folder of a run or a merge."""
     if "journal.jsonl" in entries:
         return "workers" in entries or any(name.startswith(".in-use-") for name in entries)
-    return (
-        entries.issuperset(("report.json", "junit.xml", "report.html"))
-        or not entries.isdisjoint(("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "meson-info"))
-        or ("CMakeCache.txt" in entries and "CMakeLists.txt" not in entries)
-    )
+    is_a_merge = entries.issuperset(("report.json", "junit.xml", "report.html"))
+    return is_a_merge or not entries.isdisjoint(("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"))
+
+
+def _is_build_folder(entries: set[str]) -> bool:
+    is_cmakes = "CMakeCache.txt" in entries and "CMakeLists.txt" not in entries
+    return is_cmakes or "meson-info" in entries
 
 
 def _is_package(folder: Path) -> bool:
@@ -56,7 +63,7 @@ def _is_package(folder: Path) -> bool:
 class Tree:
     """One listing of a source tree, and of the repository or the project around it.
 
-    `ignore` is the key `build-ignore`. With `whole`, tests and documents count too.
+    `ignore` is the key `build-ignore`. With `whole`, all that a build might need counts too.
     """
 
     def __init__(self, path: Path, root: Path, ignore: Sequence[str], whole: bool = False) -> None:
@@ -66,35 +73,36 @@ class Tree:
         self.empty_folders: set[str] = set()
         self.links: dict[str, str] = {}  # those that stay links in a copy, with their targets
         self.repositories: dict[str, git.Repository] = {}  # by the name of the top folder
-        self.left_out: set[str] = set()  # the tests and documents
         self._known_to_git: set[str] = set()  # tracked or not ignored, and the folders above those
         self._tracked: set[str] = set()
         self._forced: set[str] = set()
         self._environments = os.path.realpath(os.environ.get("ORCHESTRATOR_ENVS") or path)
+        scripts = (path / name for name in _SETTINGS if os.path.isfile(path / name))
+        settings = "\n".join(script.read_text("utf-8", "replace") for script in scripts)
+        # A path that leads to a file names only that, and not the folders on the way.
+        rest = _PATH.sub(lambda found: "" if self._is_data(found[0]) else found[0], settings)
+        self._named = set(_NAME.findall(rest))
         around = [path, *([root] if path.is_relative_to(root) else [])]
         self._top = min(filter(None, (*around, git.top_of(path))), key=lambda top: len(top.parts))
         self._add_folder(files.relative(self._top, path), ())
         named = (root / match for text in ignore if text[0] == "!" for match in self._glob(text))
         for name in (files.relative(forced, path) for forced in named):
             self._force(name)
-        for name in self._named_in_settings():
-            if not self._is_ignored(name):
+        for name in {files.relative(self.absolute(text), path) for text in _PATH.findall(settings)}:
+            if (self._is_data(name) or self._is_apart(name)) and not self._is_ignored(name):
                 self._force(name)
 
     def _glob(self, text: str) -> list[str]:
         return glob.glob(text[1:], root_dir=self._root, recursive=True)
 
-    def _named_in_settings(self) -> set[str]:
-        """Find what the build's settings name among that which is left out, or lies outside."""
-        found = set()
-        for settings in self.files.intersection(_SETTINGS):
-            text = (self.path / settings).read_text(encoding="utf-8", errors="replace")
-            for name in map(posixpath.normpath, re.findall(r"[\w.-]+(?:/[\w.-]+)+", text)):
-                path = self.absolute(name)
-                is_outside = not (path.is_relative_to(self._top) or self._top.is_relative_to(path))
-                if is_outside or (os.path.isfile(path) and not name.endswith(".py")):
-                    found.add(files.relative(path, self.path))
-        return found
+    def _is_data(self, name: str) -> bool:
+        return os.path.isfile(self.absolute(name)) and not name.endswith(".py")
+
+    def _is_apart(self, name: str) -> bool:
+        """Tell whether a path lies where nothing counts unless it is named."""
+        path = self.absolute(name)
+        is_outside = not (path.is_relative_to(self._top) or self._top.is_relative_to(path))
+        return is_outside or self._is_ignored_beside(name)
 
     def absolute(self, name: str) -> Path:
         return Path(os.path.normpath(self.path / name))
@@ -116,7 +124,7 @@ class Tree:
     ) -> None:
         """Add a file, a link or a folder. `followed` holds the linked folders that lead to it."""
         path = os.path.normpath(f"{self.path}/{name}")
-        is_wanted = not sources_only or _FOR_A_COMPILER.fullmatch(posixpath.basename(name))
+        is_wanted = not sources_only or FOR_A_COMPILER.fullmatch(posixpath.basename(name))
         if os.path.islink(path):
             if not is_wanted:
                 return
@@ -144,39 +152,59 @@ class Tree:
         with contextlib.suppress(OSError):
             entries = set(os.listdir(path))
         leads_to_tree = self.path.is_relative_to(path)
-        if not leads_to_tree and (_holds_no_source(entries) or str(path) == self._environments):
+        is_asked_for = forced or (self._whole and path.name in self._named)
+        if not leads_to_tree and (
+            _holds_no_source(entries)
+            or str(path) == self._environments
+            or (_is_build_folder(entries) and not is_asked_for)
+        ):
             return
         if not (entries or sources_only):
             self.empty_folders.add(name)
         if ".git" in entries and name not in self.repositories:
             self._add_repository(name)
-        is_project = path in (self._root, self._top) or not entries.isdisjoint(_SETTINGS[:2])
-        is_project = is_project and ("__init__.py" not in entries or leads_to_tree)
+        is_beside = not path.is_relative_to(self.path) and "__init__.py" not in entries
+        is_project = path in (self._root, self._top, self.path)
+        is_project = is_project or (is_beside and not entries.isdisjoint(_SETTINGS[:2]))
         for entry in entries:
             child = entry if name == "." else f"{name}/{entry}"
+            is_named = entry.removesuffix(".py") in self._named
             if leads_to_tree and self.path.is_relative_to(path / entry):
                 self._add_folder(files.relative(path / entry, self.path), followed)
-            elif (
-                _NEVER.fullmatch(entry)
-                or (not forced and self._is_left_out(child))
-                or (path == self._root and entry == FOLDER and not _is_package(path / entry))
-            ):
+            elif self._is_clutter(path, entry) or (not forced and self._is_left_out(name, child)):
                 continue
             elif forced or not is_project:
                 self._add(child, followed, forced, sources_only)
             elif entry in _OUTPUT and not _is_package(path / entry):
+                if is_named:
+                    self._add(child, followed)
                 for tracked in self._tracked:
-                    if tracked.startswith(f"{child}/") and not self._is_ignored(child):
+                    if tracked.startswith(f"{child}/"):
                         self._add(tracked, followed)
-            elif _TESTS_AND_DOCS.fullmatch(entry) and not self._whole:
-                self.left_out.add(child)
-                self._add(child, followed, sources_only=True)
             else:
-                self._add(child, followed, sources_only=sources_only)
+                is_unnamed = _UNLESS_NAMED.fullmatch(entry) and not is_named
+                is_spare = not self._whole and (is_unnamed or _TESTS_AND_REPORTS.fullmatch(entry))
+                self._add(child, followed, sources_only=sources_only or bool(is_spare))
 
-    def _is_left_out(self, name: str) -> bool:
-        is_beside = name.startswith("../") and not self.absolute(name).is_relative_to(self._root)
-        return self._is_ignored(name) or (is_beside and self.is_ignored_by_git(name))
+    def _is_clutter(self, folder: Path, entry: str) -> bool:
+        if _NOT_OUTSIDE_A_PACKAGE.fullmatch(entry):
+            below = (path for path in (folder, *folder.parents) if self.path in path.parents)
+            return not (any(map(_is_package, below)) or (self._whole and entry == "node_modules"))
+        is_ours = entry == FOLDER and folder == self._root and not _is_package(folder / entry)
+        return is_ours or bool(_NEVER.fullmatch(entry))
+
+    def _is_left_out(self, folder: str, name: str) -> bool:
+        if self._is_ignored(name) or _OF_SETUPTOOLS.fullmatch(name):
+            return True
+        is_unnamed = posixpath.basename(name) not in self._named
+        return self._is_ignored_beside(name) and is_unnamed and not self._is_ignored_beside(folder)
+
+    def _is_ignored_beside(self, name: str) -> bool:
+        """Tell whether git ignores a path that lies outside both the tree and the project."""
+        if not (name.startswith("../") and self.is_ignored_by_git(name)):
+            return False
+        path = self.absolute(name)
+        return not (path.is_relative_to(self._root) or self.path.is_relative_to(path))
 
     def _add_repository(self, name: str) -> None:
         top = self.absolute(name)
