@@ -33,7 +33,8 @@ class Outcomes:
         elif report.outcome == "rerun" or is_subtest:
             pass
         elif hasattr(report, "wasxfail"):
-            seen.append("xpassed" if report.passed else "xfailed")
+            if "xpassed" not in seen:  # the marker also excuses an error of the teardown
+                seen.append("xpassed" if report.passed else "xfailed")
         elif report.skipped or report.when == "call":
             seen.append(report.outcome)
 

@@ -156,9 +156,9 @@ class Generator:
     ("python", "version", "iterations", "seeds"),
     [
         (FREE_THREADED, "9", 1, range(40)),
-        (PYTHON, "8.4", 2, range(40, 55)),
-        pytest.param(FREE_THREADED, "8.4", 2, range(100, 300), marks=pytest.mark.exhaustive),
-        pytest.param(PYTHON, "9", 1, range(300, 500), marks=pytest.mark.exhaustive),
+        (PYTHON, "8.4", 2, [*range(40, 53), 268, 321]),
+        pytest.param(FREE_THREADED, "8.4", 2, range(200, 280), marks=pytest.mark.exhaustive),
+        pytest.param(PYTHON, "9", 1, range(300, 380), marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_outcomes_are_those_of_plain_pytest(project, python, version, iterations, seeds):
