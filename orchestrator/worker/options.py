@@ -92,7 +92,10 @@ class Options:
             self.taken["uncaptured"] = True
             cast(Any, sys.__stdout__).reconfigure(line_buffering=True)
             if self._worker["identity"]["count"] > 1:
-                self._link.notice("-s shows output only while one worker runs; add -j1 for all")
+                self._link.notice(
+                    "-s shows output only while one worker runs; "
+                    "for all of it, add -j1 or use `orchestrator exec CELL -- pytest -s`"
+                )
         if getattr(option, "randomly_seed", None) == "default":
             option.randomly_seed = self._worker["shuffle_seed"]
         self._set_threads(option)
