@@ -53,8 +53,7 @@ def upstream(session):
             pins = [pin for pin in installed.split() if pin.partition("==")[0] in UPSTREAM]
             overrides.write_text("\n".join(pins))
             session.log(" ".join(pins))
-        # These tests ask for an older pytest, or for one that does not exist.
-        pinning = "8.4 or test_a_cell_that_cannot_be_built_does_not_stop_the_others"
+        pinning = "8.4"  # the tests that ask for an older pytest
         session.run(*PYTEST, "-k", f"not ({pinning})", *session.posargs)
 
 

@@ -23,7 +23,7 @@ from orchestrator.matrix.model import Group, bind
 from orchestrator.matrix.project import project_or_current
 from orchestrator.matrix.selection import select_one
 from orchestrator.runner.job import Job
-from orchestrator.runner.shell.provisioning import environment_specs, with_its_python
+from orchestrator.runner.shell.provisioning import environment_specs, why_no_copies, with_its_python
 from orchestrator.runner.shell.worker_config import variables
 
 EXAMPLE = "orchestrator exec gpu-ft-py3.14t-cu13 -- pytest --pdb tests/gpu/ipc"
@@ -64,6 +64,8 @@ def execute(args: argparse.Namespace) -> int:
     if names_group or all(other.sanitizer == group.sanitizer for other in cell.groups):
         env.update(sanitizers.terminal_variables(cell, group, environment.python, env))
     if names_group:
+        if refusal := why_no_copies([group], environment):
+            raise refusal
         _give_pytest_copies(group, env)
     command = args.rest or [os.environ.get("SHELL") or os.environ.get("COMSPEC") or "sh"]
     os.chdir(root / cell.cwd)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
+from orchestrator import files
 from orchestrator.environments.spec.recipe import IMPLIED, as_local
+from orchestrator.environments.spec.workspace import lock_beside
 from orchestrator.init import axes
-from orchestrator.init.metadata import Metadata, uv_sources
+from orchestrator.init.metadata import Metadata
 from orchestrator.init.reading import can_meet, name_of, names_of, parsed
 from orchestrator.init.sources import (
     Source,
@@ -22,6 +24,7 @@ from orchestrator.init.sources import (
     with_requirements,
 )
 from orchestrator.init.suite import PytestSettings
+from orchestrator.matrix.placeholders import escaped
 
 # The common names among those that setuptools passes over when it looks for packages.
 _NOT_SHIPPED = re.compile(
@@ -166,11 +169,22 @@ def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
     return Installs(layout, chosen, cuda, names | names_of(plugins))
 
 
+def choose_lock(root: Path) -> tuple[str | bool | None, str]:
+    """Return the value of `lock`, which is None where the project has none, and its reason."""
+    if not (path := lock_beside(root)):
+        return None, ""
+    name, text = files.relative(path, root), path.read_text("utf-8", "replace")
+    locked = re.findall(r'(?m)^name = "pytest"\nversion = "(.+)"', text)
+    if locked and all(shuts_out_the_worker(f"pytest=={version}") for version in locked):
+        return False, f"{name} has pytest {locked[-1]}, and cells need {IMPLIED[0]}."
+    return escaped(name), ""
+
+
 def run_time_sources(known: list[Source], metadata: Metadata) -> list[Source]:
     if metadata.dependencies:
         return [Source("", "the project's dependencies", metadata.dependencies)]
-    files = (source for source in known if source.value == "requirements.txt")
-    return [with_requirements(source, metadata) for source in files]
+    listed = (source for source in known if source.value == "requirements.txt")
+    return [with_requirements(source, metadata) for source in listed]
 
 
 def usable(source: Source, metadata: Metadata, package: str) -> Source:
@@ -183,29 +197,16 @@ def usable(source: Source, metadata: Metadata, package: str) -> Source:
     needs_package = source.key == "extras" or requirements != source.requirements
     if source.key != "deps" and not pins and not (needs_package and package == "none"):
         return source
-    kept, places = [], uv_sources(metadata)
+    kept = []
     for text in requirements:
         name, left_out = name_of(text), f"left out {text} of {source.origin}"
         if text in pins:
             notes.append(f"{left_out}: cells need {name}{_NEEDED[name]}")
         elif not _is_installable(text, metadata):
             notes.append(f"{left_out}: not a plain requirement or path")
-        elif places.get(name) == "":  # by its name alone it could be a stranger's package
-            notes.append(f"{left_out}: `deps` cannot hold its entry of [tool.uv.sources]")
-        elif name in places and not (places[name] == "./." and package in ("wheel", "editable")):
-            kept.append(_from_place(Requirement(text), places[name]))
         elif text not in _NEEDED and not (pins and name in _PINNED_WITH_PYTEST):
             kept.append(text)
     return source._replace(key="deps", value="", requirements=kept)
-
-
-def _from_place(requirement: Requirement, place: str) -> str:
-    """Write a requirement so that it comes from a path or a URL, and never from an index."""
-    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-    marker = f" ; {requirement.marker}" if requirement.marker else ""
-    if marker or "://" in place:
-        return f"{requirement.name}{extras} @ {place}{marker}"
-    return place + extras
 
 
 def _without_itself(requirements: list[str], metadata: Metadata) -> list[str]:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import glob
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from orchestrator import files
 from orchestrator.init import reading
 from orchestrator.init.reading import (
     Reader,
@@ -148,37 +146,3 @@ def _literal(node: ast.expr, constants: dict[str, ast.expr]) -> object:
         left, right = _literal(node.left, constants), _literal(node.right, constants)
         return left + right if isinstance(left, list) and isinstance(right, list) else []
     return node.value if isinstance(node, ast.Constant) and node.value is not None else []
-
-
-def uv_sources(metadata: Metadata) -> dict[str, str]:
-    """Map each name that uv would not take from the default index to its path or URL.
-
-    The value is "" where a requirement cannot say it, as for an index or a choice by marker.
-    """
-    root, found = metadata.root, {}
-
-    def uv_table(folder: Path) -> Section:
-        name = files.relative(folder / "pyproject.toml", root)
-        return metadata.reader.table(name).at("tool", "uv")
-
-    def path_from_root(path: Path) -> str:
-        return f"./{files.relative(path, root)}".replace("./../", "../", 1)
-
-    top = next((f for f in (root, *root.parents) if "workspace" in uv_table(f).values), root)
-    for folder in (top, root):  # a member inherits the workspace's sources
-        sources = uv_table(folder).at("sources")
-        for name, entry in sources.values.items():
-            is_plain = isinstance(entry, dict) and not entry.keys() & {"marker", "extra", "group"}
-            source = sources._replace(values=entry if is_plain else {})
-            path = source.text("path")
-            found[name_of(name)] = path_from_root(folder / path) if path else reading.url_of(source)
-    workspace = uv_table(top).at("workspace")
-    members, excluded = (
-        {top / path for text in workspace.texts(key) for path in glob.glob(text, root_dir=top)}
-        for key in ("members", "exclude")
-    )
-    for folder in (top, *sorted(members - excluded)):
-        project = metadata.reader.table(files.relative(folder / "pyproject.toml", root))
-        if name := name_of(project.at("project").text("name")):
-            found[name] = path_from_root(folder)
-    return found

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.init.axes import Pythons, choose_pythons, newest_minor
-from orchestrator.init.installs import Installs, choose_installs, packages_below
+from orchestrator.init.installs import Installs, choose_installs, choose_lock, packages_below
 from orchestrator.init.metadata import read_metadata
 from orchestrator.init.reading import Reader
 from orchestrator.init.sources import Source
@@ -71,7 +71,7 @@ def propose(root: Path) -> Proposal:
     pythons, installs = choose_pythons(metadata), choose_installs(metadata, settings)
     text = joined(
         comment("A first matrix. After an edit, `orchestrator check` validates it."),
-        [*_package(root, installs), *_install_lines(installs.sources)],
+        [*_package(root, installs), *_install_lines(installs.sources), *_lock(root)],
         _test_paths(root, installs.layout.package, settings, suite),
         [*pytest_lines(installs.names, settings, suite), *_threads(pythons, installs, suite)],
         _gpus(installs),
@@ -147,6 +147,13 @@ def _package(root: Path, installs: Installs) -> Iterator[str]:
         is_below = (root / "src").is_dir() and not (root / "src/__init__.py").exists()
         folder = "{root}/src" if is_below else "{root}"
         yield f'env = {{ PYTHONPATH = "{folder}" }}'
+
+
+def _lock(root: Path) -> Iterator[str]:
+    value, reason = choose_lock(root)
+    if value is not None:
+        yield from comment(reason)
+        yield from setting("lock", value)
 
 
 def _install_lines(sources: list[Source]) -> Iterator[str]:

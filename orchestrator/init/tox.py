@@ -19,7 +19,7 @@ from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.tools import Tools, uv_path
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.init.axes import OLDEST, newest_minor
-from orchestrator.init.installs import run_time_sources, shuts_out_the_worker, usable
+from orchestrator.init.installs import choose_lock, run_time_sources, shuts_out_the_worker, usable
 from orchestrator.init.metadata import Metadata
 from orchestrator.init.reading import names_of
 from orchestrator.init.sources import all_sources, sources_of_tox
@@ -219,7 +219,11 @@ class Environment:
         if config.get("uv_resolution"):
             yield "resolution", config["uv_resolution"]
         if "lock" in config.get("runner", ""):
-            self._lose(f"runner = {config['runner']}", "cells do not install from uv.lock")
+            lock, reason = choose_lock(root)
+            if isinstance(lock, str) and config.get("uv_resolution") in (None, "", "highest"):
+                yield "lock", lock
+            else:
+                self._lose(f"runner = {config['runner']}", reason or "no uv.lock fits the cell")
         if not _USUAL_INSTALL.fullmatch(config.get("install_command", "")):
             self._lose("install_command", "uv installs a cell")
         for key in filter(config.get, _NOT_CARRIED):

@@ -99,12 +99,12 @@ def test_two_runs_at_once_build_once_and_a_broken_environment_is_rebuilt(own_pro
 
 def test_a_cell_that_cannot_be_built_does_not_stop_the_others(project):
     project.matrix(
-        'overrides = [{ when.kind = "bad", deps = "pytest<1" }]', axes='kind = ["bad", "good"]'
+        'overrides = [{ when.kind = "bad", deps = "pluggy<0.1" }]', axes='kind = ["bad", "good"]'
     )
     project.write("test_a.py", PASSING)
     result = project.run().expect(3)
     assert [cell["verdict"] for cell in result.record["cells"]] == ["error", "passed"]
-    assert "pytest<1" in result.stderr
+    assert "pluggy<0.1" in result.stderr
     project.matrix('requirements = "absent.txt"')
     assert "matrices/m.toml: requirements: absent.txt" in project.run().expect(2).stderr
 

@@ -409,40 +409,16 @@ def test_an_optional_gpu_extra_is_only_mentioned(init):
     assert "may also need the extra gpu" in init.stderr
 
 
-def test_names_with_a_uv_source_are_never_left_to_the_index(init):
+def test_names_with_a_uv_source_stay_names(init):
+    """A run finds their sources, which may change after init."""
     text = """[project]
     name = "root"
-    dependencies = ["My_Lib[x]>=1", "unlisted", "old; os_name == 'nt'", "near", "far", "own", "b"]
+    dependencies = ["six>=1", "idna"]
     [tool.uv]
     package = false
-    workspace.members = ["packages/*"]
-    [tool.uv.sources]
-    my-lib = { workspace = true }
-    near = { path = "near" }
-    far = { git = "https://example.com/far", tag = "v1", subdirectory = "py" }
-    own = { index = "private" }"""
-    members = {
-        f"packages/{name}/pyproject.toml": f'[project]\nname = "{name}"'
-        for name in ("my.lib", "unlisted", "old")
-    }
-    [cell] = init({"pyproject.toml": text, "near/setup.py": "", **members})
-    assert cell.install.deps == (
-        "./packages/my.lib[x]",
-        "./packages/unlisted",
-        'old @ ./packages/old ; os_name == "nt"',
-        "./near",
-        "far @ git+https://example.com/far@v1#subdirectory=py",
-        "b",
-    )
-    assert "left out own of" in init.stderr
-
-
-def test_a_member_knows_the_workspace_above_it(project):
-    project.write("pyproject.toml", '[tool.uv.workspace]\nmembers = ["*"]')
-    project.write("lib/pyproject.toml", '[project]\nname = "six"')
-    project.write("app/pyproject.toml", f'{PROJECT}[tool.uv]\ndev-dependencies = ["six", "pytest"]')
-    project.cli("init", cwd=project.root / "app").expect(0)
-    assert load_project(project.root / "app").cells[0].install.deps == ("../lib",)
+    sources = { six = { path = "six" }, idna = { index = "private" } }"""
+    [cell] = init({"pyproject.toml": text})
+    assert cell.install.deps == ("six>=1", "idna")
 
 
 @pytest.mark.parametrize(

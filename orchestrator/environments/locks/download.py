@@ -26,9 +26,9 @@ from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.recipe import Local, Recipe
 from orchestrator.environments.spec.urls import without_credentials
 from orchestrator.environments.spec.wheel_tags import best_wheels, fitting_tags
+from orchestrator.environments.spec.workspace import name_of
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.installer import build_arguments, build_variables
-from orchestrator.environments.uv.outlines import name_of
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 from orchestrator.machine import host

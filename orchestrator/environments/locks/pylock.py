@@ -15,12 +15,13 @@ from urllib.parse import unquote, urlparse
 from orchestrator import files
 from orchestrator.environments.spec import layout, sources
 from orchestrator.environments.spec.fingerprints import spec_of
-from orchestrator.environments.spec.recipe import Local, Recipe, locate
+from orchestrator.environments.spec.recipe import Local, Recipe, locate, normal_name
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
-from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.environments.spec.uv_settings import UvSettings, deciding_in
+from orchestrator.environments.spec.workspace import members_of, name_of, uv_table, workspace_of
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.installer import Installer, build_arguments, build_variables
-from orchestrator.environments.uv.outlines import Outlines
+from orchestrator.environments.uv.outlines import Outlines, placed_by_hand
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.files import read_pyproject, read_text, read_toml
@@ -52,6 +53,7 @@ _TRIPLES = {
 def lock_path(cell: Cell, root: Path) -> Path:
     """Return a cell's lock, which is one for cells that install the same, on any machine."""
     install = bind(cell, Path("."), None).install
+    install = install._replace(lock=install.lock or None)
     declared = {
         key: value for key, value in install._asdict().items() if value not in ((), {}, None)
     }
@@ -81,6 +83,29 @@ def _inputs(recipe: Recipe, root: Path) -> str:
     # A value from {env:NAME} can change a version. In a URL it is a token, which may rotate.
     wanted = [text for text in (*recipe.specifiers, *recipe.constraints) if "/" not in text]
     return sources.digest([sorted(wanted), recipe.file_texts, groups, needs])
+
+
+def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:
+    """Return a digest of the workspace, the trees in a lock, and the project's own lock."""
+    locked = (local_path(package, path) for package in lock.get("packages", []))
+    trees = {*workspace_of(root), *filter(None, locked), *(own.path for own in recipe.local)}
+    described = sorted(
+        sources.digest([name_of(tree), _declared_needs(Local(tree)), deciding_in(uv_table(tree))])
+        for tree in filter(Path.is_dir, trees)
+    )
+    theirs = recipe.project_lock and read_text(recipe.project_lock.path, recipe.project_lock.where)
+    return sources.digest([described, theirs])
+
+
+def _takes_a_member_from_an_index(recipe: Recipe, root: Path, lock: Table) -> bool:
+    """Tell this of a lock that has no digest of the project, and may have ignored its sources."""
+    written = {**uv_table(workspace_of(root)[0]).get("sources", {})}
+    written |= uv_table(root).get("sources", {})
+    limits = {"index", "marker", "extra", "group"}
+    plain = (name for name, own in written.items() if isinstance(own, dict) and not limits & {*own})
+    names = {*members_of(root), *map(normal_name, plain)} - placed_by_hand(recipe)
+    packages = lock.get("packages", [])
+    return any(own.get("name") in names and {"wheels", "sdist"} & {*own} for own in packages)
 
 
 def read_lock(path: Path) -> Table:
@@ -129,8 +154,15 @@ def why_stale(cell: Cell, recipe: Recipe, root: Path) -> str | None:
     name = path.relative_to(root).as_posix()
     if not path.is_file():
         return f"{name} is missing: the cell is new or its install keys changed"
-    if read_lock(path).get("tool", {}).get(_TOOL, {}).get("inputs") != _inputs(recipe, root):
+    lock = read_lock(path)
+    digests = lock.get("tool", {}).get(_TOOL, {})
+    if digests.get("inputs") != _inputs(recipe, root):
         return f"{name} is stale: a dependency, a requirement file or a pyproject.toml changed"
+    if "project" not in digests:
+        if _takes_a_member_from_an_index(recipe, root, lock):
+            return f"{name} is stale: it takes a workspace member or a source from an index"
+    elif digests["project"] != _project_inputs(recipe, root, lock, path):
+        return f"{name} is stale: a workspace member, [tool.uv] or the project's lock changed"
     return None
 
 
@@ -183,7 +215,9 @@ def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
             env = build_variables(recipe, tools.root)
             tools.uv([*command, *listings], f"lock {cell.id}", stdin=constraints, env=env)
 
-        outlines = Outlines(installer.folder / "outlines", installer.spec, describe)
+        outlines = Outlines(
+            installer.folder / "outlines", installer.spec, str(installer.python), describe
+        )
         toolkit.holding(recipe, tools, resolve)
     lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
     for package in lock.get("packages", []):
@@ -214,6 +248,7 @@ def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bo
     with files.writing(path) as file:
         file.write(_fit_to_commit(tomlkit.dumps(lock), cell, path, tools.root).rstrip())
         file.write(f'\n\n[tool.{_TOOL}]\ninputs = "{_inputs(recipe, tools.root)}"\n')
+        file.write(f'project = "{_project_inputs(recipe, tools.root, lock, path)}"\n')
         settings = {key: cell.settings[key] for key in _BUILD_KEYS if cell.settings.get(key)}
         if settings:
             text = tomlkit.dumps({"tool": {_TOOL: {"settings": settings}}})

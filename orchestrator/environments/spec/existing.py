@@ -65,7 +65,7 @@ class Existing(NamedTuple):
     def meets(self, recipe: Recipe) -> bool:
         """Whether it plainly holds all of the recipe, so that uv need not even be asked."""
         others = (recipe.local, recipe.file_texts, recipe.dependency_groups, recipe.constraints)
-        if any(others) or recipe.lock or recipe.refresh or recipe.has_setup:
+        if any(others) or recipe.project_lock or recipe.refresh or recipe.setup_of:
             return False
         return all(map(self._has, recipe.specifiers))
 

@@ -16,6 +16,7 @@ from orchestrator.environments.spec.recipe import Recipe, locate
 from orchestrator.environments.spec.requirement_files import read_nested
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.environments.spec.workspace import members_of
 from orchestrator.matrix.files import read_pyproject
 
 
@@ -90,6 +91,13 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
     parts |= listings
     if recipe.lock:
         parts["the lock"] = sources.file_digest(recipe.lock)
+    if recipe.project_lock:
+        lock = recipe.project_lock.path
+        parts[files.relative(lock, root)] = sources.file_digest(lock)
+    if recipe.setup_of:
+        parts["its `setup`"] = recipe.setup_of
+    if members := members_of(root):
+        parts["the workspace's members"] = members
     inputs = {name: sources.digest(value) for name, value in parts.items()}
     name = folder_name(recipe.python, inputs)
     digests = sources.digest(settings), sources.digest(tools)

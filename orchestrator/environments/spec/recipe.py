@@ -10,7 +10,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.spec.requirement_files import lines_of, read_nested
+from orchestrator.environments.spec.requirement_files import lines_of, read_nested, required_lines
+from orchestrator.environments.spec.requirement_files import normal_name as normal_name
+from orchestrator.environments.spec.requirement_files import requirement_name as requirement_name
 from orchestrator.environments.spec.urls import is_url
 from orchestrator.errors import CannotRun, UsageError, suggest
 from orchestrator.matrix.files import read_pyproject
@@ -18,6 +20,7 @@ from orchestrator.matrix.model import Cell, written_in
 
 if TYPE_CHECKING:
     from orchestrator.environments.spec.existing import Existing
+    from orchestrator.environments.spec.project_lock import ProjectLock
 
 # The worker leans on how these two behave inside, so their versions are bounded.
 RUN_PARALLEL_SERIES = "0.10"
@@ -51,10 +54,12 @@ class Recipe(NamedTuple):
     constraints: tuple[str, ...] = ()  # lines of a constraints file
     indexes: tuple[str, ...] = ()
     file_texts: tuple[tuple[str, str], ...] = ()  # every requirement file, nested ones too
+    required_lines: tuple[str, ...] = ()  # of those that are no files of constraints
     local_in_files: tuple[Local, ...] = ()
     indexes_in_files: tuple[str, ...] = ()
     exact: bool = False  # install just what is named, and none of its dependencies
-    lock: Path | None = None
+    lock: Path | None = None  # one of ours, for --locked
+    project_lock: ProjectLock | None = None
     wheel_folder: Path | None = None  # in place of every index
     cuda_minor: str | None = None  # such as "12.6", where the cell names one
     interpreter: str | None = None
@@ -67,7 +72,7 @@ class Recipe(NamedTuple):
     refresh_all: bool = False  # --refresh
     no_build: bool = False  # --no-build
     below: Existing | None = None  # the user's environment, above which this one is a layer
-    has_setup: bool = False
+    setup_of: str = ""  # the cell, if it has commands that may change its environment
 
     @property
     def lines_in_files(self) -> list[str]:
@@ -117,16 +122,6 @@ def _dependency_group(written: str, cell: Cell, root: Path) -> tuple[str, str]:
     return file, name
 
 
-def normal_name(name: str) -> str:
-    from packaging.utils import canonicalize_name  # slow to import, and a warm run needs none
-
-    return canonicalize_name(name)
-
-
-def requirement_name(requirement: str) -> str:
-    return normal_name(re.split(r"[^\w.-]", requirement.strip())[0])
-
-
 def _is_among(name: str, known: Iterable[str]) -> bool:
     return name in known or normal_name(name) in map(normal_name, known)
 
@@ -136,7 +131,8 @@ def _the_project(cell: Cell, root: Path, below: Existing | None) -> list[Local]:
     pyproject = read_pyproject(root / "pyproject.toml")
     project = pyproject.get("project")
     is_there = project and below and normal_name(str(project.get("name"))) in below.packages
-    package = install.package or ("editable" if project and not is_there else "none")
+    is_wanted = project and (install.lock or not is_there)
+    package = install.package or ("editable" if is_wanted else "none")
     if package == "none":
         if install.extras and not install.package:
             raise UsageError(
@@ -158,7 +154,7 @@ def _the_project(cell: Cell, root: Path, below: Existing | None) -> list[Local]:
 
 
 def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
-    """Return the recipe of a bound cell. This reads the project's files, and runs nothing."""
+    """Return the recipe of a bound cell. Only a uv.lock that is new to us runs anything."""
     install = cell.install
     specifiers, local = list(IMPLIED), _the_project(cell, root, below)
     if install.environment and all(max(own.threads, own.iterations) == 1 for own in cell.groups):
@@ -201,7 +197,7 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         if is_file:
             read_nested(root / constraint, root, written_in(cell, "constraints"), texts)
         constraints.append(f"-c {constraint}" if is_file or is_url(constraint) else constraint)
-    return Recipe(
+    recipe = Recipe(
         python=install.python,
         specifiers=tuple(dict.fromkeys(specifiers)),
         local=tuple(local),
@@ -212,6 +208,7 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         constraints=tuple(constraints),
         indexes=install.indexes,
         file_texts=tuple(texts.items()),
+        required_lines=tuple(required_lines(install.requirements, root, texts)),
         local_in_files=tuple(own for own in mentioned if own and own.path.exists()),
         indexes_in_files=tuple(_indexes_in(texts, root)),
         cuda_minor=cuda_minor,
@@ -223,8 +220,13 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         prerelease=install.prerelease,
         refresh=install.refresh,
         below=below,
-        has_setup=bool(cell.setup),
+        setup_of=cell.id if cell.setup else "",
     )
+    if not install.lock:
+        return recipe
+    from orchestrator.environments.spec.project_lock import lock_of
+
+    return recipe._replace(project_lock=lock_of(recipe, cell, root, install.lock))
 
 
 def _build_env(cell: Cell) -> Mapping[str, str]:

@@ -1,8 +1,9 @@
-"""Read pip's requirement files."""
+"""Read requirements, and pip's files of them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from orchestrator import files
@@ -10,6 +11,16 @@ from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_text
 
 MAX_DEPTH = 50
+
+
+def normal_name(name: str) -> str:
+    from packaging.utils import canonicalize_name  # slow to import, and a warm run needs none
+
+    return canonicalize_name(name)
+
+
+def requirement_name(requirement: str) -> str:
+    return normal_name(re.split(r"[^\w.-]", requirement.strip())[0])
 
 
 def lines_of(text: str) -> list[str]:
@@ -46,3 +57,15 @@ def read_nested(path: Path, root: Path, where: str, texts: dict[str, str], depth
     for line in lines_of(texts[name]):
         if include := included_file(line):
             read_nested(path.parent / include[1], root, name, texts, depth + 1)
+
+
+def required_lines(names: Iterable[str], root: Path, texts: Mapping[str, str]) -> Iterator[str]:
+    """Yield the requirements in files that were read, without options, hashes or constraints."""
+    queue = [files.relative(root / name, root) for name in names]
+    for name in queue:  # grows as it goes
+        for line in lines_of(texts[name]):
+            if (include := included_file(line)) and include[0] == "r":
+                other = files.relative((root / name).parent / include[1], root)
+                queue += [other] * (other not in queue)
+            elif not line.startswith("-"):
+                yield re.split(r"\s--", line)[0]

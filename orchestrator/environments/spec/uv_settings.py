@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.environments.spec.recipe import normal_name
+from orchestrator.environments.spec.requirement_files import normal_name
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_pyproject, read_toml
@@ -27,6 +27,10 @@ _NAMING_FILES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_BUILD_CONSTRAINT", "UV_EXCL
 
 def _is_harmless(setting: str) -> bool:
     return re.fullmatch(_HARMLESS, setting.upper().replace("-", "_")) is not None
+
+
+def deciding_in(table: Table) -> Table:
+    return {key: value for key, value in table.items() if not _is_harmless(key)}
 
 
 def _is_on(value: str | None) -> bool:
@@ -107,8 +111,7 @@ class UvSettings(NamedTuple):
             for name, value in self.environ.items()
             if name.startswith("UV_") and not _is_harmless(name[3:])
         }
-        tables = ({k: v for k, v in table.items() if not _is_harmless(k)} for table in self.tables)
-        return [variables, *filter(None, tables)]
+        return [variables, *filter(None, map(deciding_in, self.tables))]
 
     @property
     def requirement_files(self) -> list[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -28,13 +29,18 @@ def install(installer: Installer, outlines: Outlines, fetched: Collection[str]) 
         if recipe.lock:
             _install_lock(installer, outlines, recipe.lock, more)
             if own := outlines.under_test():
-                installer.install(["--no-deps", *more, "--requirement=-"], "\n".join(own))
+                installer.install(
+                    ["--no-deps", *more, "--requirement=-"], "\n".join(own), is_resolved=True
+                )
         else:
             toolkit.holding(
                 recipe, installer.tools, lambda r: _resolve(installer, outlines, r, more)
             )
     except CannotRun as error:
-        raise CannotRun(*map(outlines.in_real_terms, error.messages)) from None
+        messages = list(map(outlines.in_real_terms, error.messages))
+        if (lock := recipe.project_lock) and "No solution found" in str(error):
+            messages.append(f"{lock.where} fixes versions; lock others, or set lock = false.")
+        raise CannotRun(*messages) from None
 
 
 def _resolve(installer: Installer, outlines: Outlines, recipe: Recipe, more: Sequence[str]) -> None:
@@ -85,19 +91,20 @@ def _install_lock(
     spec = installer.spec
     lock = outlines.lock(pylock.read_lock(path), path.parent)
     whole = write_toml(outlines.folder / "pylock.toml", lock)
+    install = functools.partial(installer.install, is_resolved=True)
     if spec.recipe.wheel_folder:
-        installer.install([*more, "--no-deps", "--requirement=-"], pylock.as_requirements(whole))
+        install([*more, "--no-deps", "--requirement=-"], pylock.as_requirements(whole))
         return
     packages = lock.get("packages", [])
     first = [p for p in packages if spec.uv.isolates(p["name"]) or _is_built(p, spec.recipe)]
     listing = write_toml(outlines.folder / "pylock.first.toml", {**lock, "packages": first})
-    installer.install([*more, *["--exact"] * exact, f"--requirement={listing}"])
+    install([*more, *["--exact"] * exact, f"--requirement={listing}"])
     if first != packages:
         installed = layout.distributions(installer.folder).values()
         against = {package.name: package.version for package in installed if not package.local}
         later = [package for package in packages if package not in first]
         write_toml(listing, {**lock, "packages": later})
-        installer.install([*more, "--reinstall", f"--requirement={listing}"], against=against)
+        install([*more, "--reinstall", f"--requirement={listing}"], against=against)
 
 
 def _is_built(package: Table, recipe: Recipe) -> bool:

@@ -16,6 +16,7 @@ from orchestrator.environments.spec.layout import Distribution
 from orchestrator.environments.spec.recipe import Local, normal_name
 from orchestrator.environments.spec.urls import url_of_origin, without_credentials
 from orchestrator.environments.store import dependencies
+from orchestrator.environments.store.checking import check_requirements
 from orchestrator.environments.store.manifest import Manifest
 from orchestrator.environments.uv import bytecode, interpreters, layer, toolkit
 from orchestrator.environments.uv.installer import Installer
@@ -57,7 +58,7 @@ class Filler:
         fetched = {normal_name(found[1]) for found in at_urls if found}
         builder = Builder(self._installer, interpreter.executable, self._attempts)
         fetched |= self._wheels_in_folders().difference(below.packages if below else ())
-        self._fill(builder, fetched | self._refreshed, is_new=True)
+        self._fill(builder, interpreter.executable, fetched | self._refreshed, is_new=True)
         bytecode.compile_packages(folder, interpreter, self._tools)
         self._describe(interpreter.executable).write(folder)
 
@@ -68,7 +69,7 @@ class Filler:
         trees = {own.name: own.local for own in self._installed() if own.local and _is_tree(own)}
         has_outlines = any(tree.path.is_relative_to(self._folder) for tree in trees.values())
         if fetched or has_outlines:  # which an update that failed may have left
-            self._fill(builder, fetched, is_new=False)
+            self._fill(builder, old.base, fetched, is_new=False)
         else:
             fresh = {n: Build.read(Path(own[1])) for n, own in old.trees.items() if n not in stale}
             self._builds = {name: build for name, build in fresh.items() if build}
@@ -78,11 +79,12 @@ class Filler:
         else:
             self.create()
 
-    def _fill(self, builder: Builder, fetched: set[str], is_new: bool) -> None:
+    def _fill(self, builder: Builder, python: str, fetched: set[str], is_new: bool) -> None:
         for is_last in (False, True):
             outlines = Outlines(
                 self._folder / "orchestrator-outlines",
                 self._spec,
+                python,
                 lambda local, name: self._metadata(builder, local, name),
             )
             self._builds = {}
@@ -172,6 +174,9 @@ class Filler:
             for own in installed
             if own.origin or own.name in from_folders
         }
+        if not self._recipe.exact:  # a replay says what differs
+            below = self._recipe.below.versions if self._recipe.below else {}
+            check_requirements(self._recipe, self._root, self._folder, below | packages)
         notices = toolkit.differences(self._recipe, self._tools, packages)
         for name in sorted(self._refreshed - packages.keys()):
             notices.append(f"`refresh` names {name}, which this cell does not install")

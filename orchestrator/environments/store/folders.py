@@ -97,7 +97,7 @@ def _use(
         files.release(folder)
         return None
     said, below = (*manifest.notices, *notices), spec.recipe.below
-    is_needed = bool(not below or manifest.packages or spec.recipe.has_setup)
+    is_needed = bool(not below or manifest.packages or spec.recipe.setup_of)
     return Environment(
         folder, manifest.packages, manifest.sources, manifest.builds, said, below, is_needed
     )

@@ -64,14 +64,22 @@ class Installer(NamedTuple):
             layer.connect(self.folder, below)
 
     def install(
-        self, args: Sequence[str | Path], stdin: str = "", against: Mapping[str, str] | None = None
+        self,
+        args: Sequence[str | Path],
+        stdin: str = "",
+        against: Mapping[str, str] | None = None,
+        is_resolved: bool = False,
     ) -> None:
         """Run `uv pip install`. What it builds `against` some packages is cached for just those."""
         recipe = self.spec.recipe
         command = ["pip", "install", f"--python={self.python}", *build_arguments(recipe), *args]
         env = build_variables(recipe, self.tools.root, against)
-        with layer.showing_what_is_below(self.folder, recipe.below):
-            self.tools.uv(command, "install the cell's packages", stdin=stdin, env=env)
+        tools = self.tools
+        if is_resolved:  # uv refuses overrides and constraints beside a lock
+            tools = self._without_the_cells_variables()
+            env = {name: env[name] for name in env.keys() - _VARIABLES_NOT_FOR_BUILDS}
+        with layer.showing_what_is_below(self.folder, recipe):
+            tools.uv(command, "install the cell's packages", stdin=stdin, env=env)
 
     def install_wheel(self, wheel: Path, name: str, source: Local) -> None:
         """Install a wheel of ours, so that it names its source tree as its origin."""
@@ -103,7 +111,7 @@ class Installer(NamedTuple):
         constraints = [f"-c {name}" for name in uv.environ.get("UV_BUILD_CONSTRAINT", "").split()]
         pinned = uv.get("build-constraint-dependencies") or []
         constraints += [pin if isinstance(pin, str) else pin["requirement"] for pin in pinned]
-        with layer.showing_what_is_below(self.folder, recipe.below):
+        with layer.showing_what_is_below(self.folder, recipe):
             self._without_the_cells_variables().uv(
                 command, "install a build's requirements", stdin="\n".join(constraints)
             )

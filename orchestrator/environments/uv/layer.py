@@ -13,6 +13,7 @@ from pathlib import Path
 from orchestrator import files
 from orchestrator.environments.spec import layout
 from orchestrator.environments.spec.existing import Existing
+from orchestrator.environments.spec.recipe import Recipe
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 
@@ -48,9 +49,9 @@ def connect(folder: Path, below: Existing) -> None:
 
 
 @contextlib.contextmanager
-def showing_what_is_below(folder: Path, below: Existing | None) -> Iterator[None]:
+def showing_what_is_below(folder: Path, recipe: Recipe) -> Iterator[None]:
     """Give uv, which sees one folder only, an empty stand-in for each package that is below."""
-    if not below:
+    if not (below := recipe.below):
         yield
         return
     [site], own = layout.site_packages(folder), layout.distributions(folder)
@@ -61,10 +62,12 @@ def showing_what_is_below(folder: Path, below: Existing | None) -> Iterator[None
             lines += [
                 f"Provides-Extra: {extra}" for extra in metadata.get_all("Provides-Extra", [])
             ]
-            # What it always needs is the business of whoever installed it.
+            # What it always needs is the business of whoever installed it, or else of the lock.
             needs = PathDistribution(package.info).requires or ()
             lines += [
-                f"Requires-Dist: {need}" for need in needs if "extra" in need.partition(";")[2]
+                f"Requires-Dist: {need}"
+                for need in needs
+                if recipe.project_lock or "extra" in need.partition(";")[2]
             ]
             info = site / f"{name.replace('-', '_')}-{package.version.replace('-', '_')}.dist-info"
             info.mkdir()

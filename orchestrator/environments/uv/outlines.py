@@ -8,7 +8,6 @@ outline that is needed as an empty package, which the tree's wheel replaces late
 from __future__ import annotations
 
 import email
-import glob
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -28,6 +27,7 @@ from orchestrator.environments.spec.recipe import (
 from orchestrator.environments.spec.requirement_files import included_file, lines_of
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.environments.spec.uv_settings import with_whole_paths
+from orchestrator.environments.spec.workspace import members_of, name_of, uv_table, workspace_of
 from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.kinds import Table
 
@@ -41,24 +41,7 @@ _EMPTY_PACKAGE = {"module-name": [], "module-root": "", "namespace": True}
 
 
 def _uv_table(folder: Path) -> Table:
-    table = read_pyproject(folder / "pyproject.toml").get("tool", {}).get("uv", {})
-    return with_whole_paths(table, folder)
-
-
-def name_of(tree: Path) -> str:
-    """Return the package's name, or nothing where only its backend can tell."""
-    return normal_name(read_pyproject(tree / "pyproject.toml").get("project", {}).get("name", ""))
-
-
-def _workspace(tree: Path) -> list[Path]:
-    """Return the root of the tree's workspace, and then its members."""
-    for folder in (tree, *tree.parents):
-        if (workspace := _uv_table(folder).get("workspace")) is not None:
-            patterns = workspace.get("members", [])
-            matches = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder))
-            members = [folder, *(Path(os.path.normpath(folder / name)) for name in matches)]
-            return members if tree in members else [tree]
-    return [tree]
+    return with_whole_paths(uv_table(folder), folder)
 
 
 def _sources_and_indexes(
@@ -67,19 +50,24 @@ def _sources_and_indexes(
     lists: Mapping[str, Collection[str]],
     recipe: Recipe,
     locate: Callable[[Local, str], Path],
+    by_name_alone: Collection[str] = (),
 ) -> Table:
     """Return the tree's `[tool.uv]` for these requirements. `locate` replaces each local path.
 
     `lists` holds the "extra" and "group" names that there are. uv refuses a source for another.
+    What the matrix asks for `by_name_alone` is in no such list, and still takes its only source.
     """
-    workspace, wanted = _workspace(tree), set(map(requirement_name, requirements))
+    workspace, wanted = workspace_of(tree), set(map(requirement_name, requirements))
     found: dict[str, list[Table]] = {}
     for folder in (workspace[0], tree):
         for name, written in _uv_table(folder).get("sources", {}).items():
             if (name := normal_name(name)) not in wanted:
                 continue
             found[name] = []
-            for source in written if isinstance(written, list) else [written]:
+            choices = written if isinstance(written, list) else [written]
+            if name in by_name_alone and len(choices) == 1 and "index" not in choices[0]:
+                choices = [{key: own for key, own in choices[0].items() if key not in _LISTS}]
+            for source in choices:
                 if any(key in source and source[key] not in lists.get(key, ()) for key in _LISTS):
                     continue
                 is_editable = source.get("editable", "workspace" in source)
@@ -102,6 +90,14 @@ def _sources_and_indexes(
         "index": [*reversed(by_name.values())],
         "workspace": {},
     }
+
+
+def placed_by_hand(recipe: Recipe) -> set[str]:
+    """Return the packages for which the matrix itself gives a path or a URL."""
+    paths = [local.path for local in (*recipe.local, *recipe.local_in_files)]
+    texts = [text for text in (*recipe.specifiers, *recipe.lines_in_files) if "@" in text]
+    texts += [re.split(r"-\d", path.name)[0] for path in paths if path.is_file()]
+    return {*map(requirement_name, texts), *map(name_of, filter(Path.is_dir, paths))}
 
 
 def write_toml(path: Path, table: Table) -> Path:
@@ -145,7 +141,11 @@ class Outlines:
     """
 
     def __init__(
-        self, folder: Path, spec: EnvironmentSpec, describe: Callable[[Local, str], str | None]
+        self,
+        folder: Path,
+        spec: EnvironmentSpec,
+        python: str,
+        describe: Callable[[Local, str], str | None],
     ) -> None:
         self.folder, self._describe = folder, describe
         self._recipe, self._uv, self._root = spec.recipe, spec.uv, spec.uv.root
@@ -155,6 +155,12 @@ class Outlines:
         self.required: list[str] = []  # by any outline
         self._named = {local.path: local for local in reversed(spec.recipe.local)}
         folder.mkdir(parents=True, exist_ok=True)
+        lock, refreshed = spec.recipe.project_lock, set(map(normal_name, spec.recipe.refresh))
+        pins = lock.pins(self._root, python) if lock else []
+        self._pins = [pin for pin in pins if requirement_name(pin) not in refreshed]
+        self._locked_urls = {requirement_name(pin) for pin in self._pins if " @ " in pin}
+        if spec.recipe.wheel_folder:  # which stands for URLs, and has wheels built from sdists
+            self._pins = [pin.partition(" --hash")[0] for pin in self._pins if " @ " not in pin]
 
     def _outline(self, local: Local, name: str = "", is_package: bool = True) -> Path:
         if local.path in self.trees or not local.path.is_dir():
@@ -193,7 +199,9 @@ class Outlines:
             (n for n in names if n in uv.not_isolated or uv.extra_build_requirements(n)), ""
         )
 
-    def _completed(self, tree: Path, project: Table, groups: Table) -> Table:
+    def _completed(
+        self, tree: Path, project: Table, groups: Table, bare: Collection[str] = ()
+    ) -> Table:
         """Return an outline's whole pyproject.toml, and write the outlines that it leads to."""
         seen: list[str] = []
 
@@ -208,7 +216,8 @@ class Outlines:
         table = redirected({"project": project, "dependency-groups": groups})
         self.required += seen
         lists = {"extra": project.get("optional-dependencies", {}), "group": groups}
-        uv = _sources_and_indexes(tree, seen, lists, self._recipe, self._outline)
+        unlocked = (text for text in seen if requirement_name(text) not in self._locked_urls)
+        uv = _sources_and_indexes(tree, unlocked, lists, self._recipe, self._outline, bare)
         if groups and name_of(tree) in map(requirement_name, seen):  # a group needs the project
             uv["sources"][name_of(tree)] = {"path": str(self._outline(Local(tree)))}
         uv["build-backend"] = _EMPTY_PACKAGE
@@ -231,6 +240,8 @@ class Outlines:
             extras, name = found["extras"] or found["after"] or "", found["name"] or ""
             local = Local(Path(whole), extras, bool(found["editable"]))
         local = local or as_local(written, self._root)
+        if not local and "@" in written and requirement_name(text) in self._locked_urls:
+            return re.sub(r"\s*@\s*\S+", " ", text, count=1)
         if not (local and os.path.isdir(local.path)):
             return text
         return self._line(local, name) + (f" ; {marker}" if marker else "")
@@ -264,10 +275,37 @@ class Outlines:
         for file, group in recipe.dependency_groups:
             outline = self._outline(Local((self._root / file).parent), is_package=False)
             args.append(f"--group={outline / 'pyproject.toml'}:{group}")
+        listings = [listing, *map(self._requirement_file, recipe.requirement_files)]
+        listings += self._sources_of_names(recipe)
+        constraints = [*map(self.requirement, recipe.constraints), *self._members(recipe)]
+        constraints += self._pins
         # uv splits a constraint file's path at spaces, so these go by standard input.
-        args += ["--constraint", "-"] if recipe.constraints else []
-        constraints = "\n".join(map(self.requirement, recipe.constraints))
-        return [listing, *map(self._requirement_file, recipe.requirement_files)], args, constraints
+        if recipe.exact and self._uv.get("override-dependencies"):  # which the pins then narrow
+            return listings, [*args, "--overrides=-"], "\n".join([*constraints, *recipe.specifiers])
+        return listings, args + ["--constraint=-"] * bool(constraints), "\n".join(constraints)
+
+    def _sources_of_names(self, recipe: Recipe) -> list[Path]:
+        """Ask again for the cell's bare names that have a source, in a file that can hold one."""
+        tables = (uv_table(folder) for folder in (workspace_of(self._root)[0], self._root))
+        names = {normal_name(name) for table in tables for name in table.get("sources", {})}
+        names -= placed_by_hand(recipe)
+        texts = (*recipe.specifiers, *recipe.required_lines)
+        if not (wanted := [text for text in texts if requirement_name(text) in names]):
+            return []
+        project = {"name": "cell-requirements", "version": "0", "dependencies": wanted}
+        table = self._completed(self._root, project, {}, names)
+        return [write_toml(self.folder / "cell" / "pyproject.toml", table)]
+
+    def _members(self, recipe: Recipe) -> list[str]:
+        """Return constraints by which a member comes from its folder, whoever asks for it."""
+        below, placed = recipe.below.versions if recipe.below else {}, placed_by_hand(recipe)
+        return [
+            f"{name}=={below[name]}"
+            if name in below and not any(tree == own.path for own in self.trees.values())
+            else f"{name} @ {self._outline(Local(tree, editable=True), name).as_uri()}"
+            for name, tree in members_of(self._root).items()
+            if name not in placed
+        ]
 
     def lock(self, lock: Table, beside: Path) -> Table:
         """Return a pylock.toml that holds from anywhere, with outlines for its folders."""

@@ -7,9 +7,10 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from orchestrator import files
 from orchestrator.environments.spec.recipe import (
     RUN_PARALLEL,
     RUN_PARALLEL_SERIES,
@@ -18,13 +19,14 @@ from orchestrator.environments.spec.recipe import (
     recipe_for,
 )
 from orchestrator.environments.spec.variables import misplaced
+from orchestrator.environments.spec.workspace import lock_beside
 from orchestrator.environments.store.folders import Environment, EnvironmentSpec, Store
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import gpus as machine_gpus
 from orchestrator.machine import host
 from orchestrator.machine.gpus import Gpus
-from orchestrator.matrix.model import Cell, bind, secrets_of, written_in
+from orchestrator.matrix.model import Cell, Group, bind, secrets_of, written_in
 from orchestrator.matrix.placeholders import escaped
 from orchestrator.protocol.masking import masked
 from orchestrator.record.events import CellFields
@@ -124,10 +126,10 @@ def _sources_to_record(cell: Cell, environment: Environment) -> dict[str, str]:
     }
 
 
-def _why_no_copies(cell: Cell, environment: Environment) -> CannotRun | None:
+def why_no_copies(groups: Iterable[Group], environment: Environment) -> CannotRun | None:
     """Refuse copies on a version of pytest-run-parallel that the cell's packages chose."""
     version = environment.packages.get("pytest-run-parallel", "")
-    has_copies = any(group.threads > 1 or group.iterations > 1 for group in cell.groups)
+    has_copies = any(group.threads > 1 or group.iterations > 1 for group in groups)
     if not has_copies or not version or f"{version}.".startswith(f"{RUN_PARALLEL_SERIES}."):
         return None
     return CannotRun(
@@ -163,6 +165,7 @@ class Provisioner:
         self._waiting: dict[Path, list[Cell]] = {}  # by the environment that they wait for
         self._queue: deque[EnvironmentSpec] = deque()
         self._threads: list[threading.Thread] = []
+        self._unmentioned_lock = lock_beside(store.root)
         self.environments: dict[str, Environment] = {}  # by cell
         self.in_use: set[Path] = set()
 
@@ -189,7 +192,7 @@ class Provisioner:
             if not has_others:
                 self._post(lambda: CellUnusable(cell.id))
                 return
-        for message in misplaced(cell):
+        for message in (*misplaced(cell), *self._unused_lock(cell, spec.recipe)):
             self._journal.add({"e": "notice", "message": message}, cell.id)
         if spec.folder in self._waiting:
             self._waiting[spec.folder].append(cell)
@@ -199,6 +202,17 @@ class Provisioner:
         else:
             self._waiting[spec.folder] = [cell]
             self._queue.append(spec)
+
+    def _unused_lock(self, cell: Cell, recipe: Recipe) -> list[str]:
+        """Mention the project's lock for the first cell whose versions nothing else decides."""
+        is_decided = cell.install.lock is not None or recipe.lock or recipe.exact or recipe.below
+        if is_decided or not self._unmentioned_lock:
+            return []
+        name, self._unmentioned_lock = (
+            files.relative(self._unmentioned_lock, self._store.root),
+            None,
+        )
+        return [f'{name} is not used; set lock = "{name}" for its versions, or lock = false']
 
     def start(self) -> None:
         for _ in range(min(self._at_once, len(self._queue))):
@@ -231,7 +245,7 @@ class Provisioner:
     def _report(self, cell: Cell, outcome: Environment | Exception) -> Event:
         """Record how a cell's environment turned out. This runs on the supervisor's thread."""
         if isinstance(outcome, Environment):
-            outcome = _why_no_copies(cell, outcome) or outcome
+            outcome = why_no_copies(cell.groups, outcome) or outcome
         if isinstance(outcome, (CannotRun, UsageError)):
             message, details = outcome.messages[0], "\n".join(outcome.messages[1:])
             self._journal.add(

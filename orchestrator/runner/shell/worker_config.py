@@ -74,14 +74,23 @@ def variables(
         env.pop("PYTHON_GIL", None)
     if cell.free_threaded and cell.gil == "force-off":
         env["PYTHON_GIL"] = "0"
+    added = [folder for folder in os.get_exec_path(env) if folder not in os.get_exec_path(caller)]
     env.update(own)
+    if "PATH" in own:  # which must not hide the cell's programs
+        import shutil
+
+        python, path = environment.python, os.pathsep.join([*added, own["PATH"]])
+        is_first = shutil.which(python.name, path=path) == str(python)
+        env["PATH"] = path if is_first else f"{python.parent}{os.pathsep}{path}"
     if not cell.free_threaded and env.get("PYTHON_GIL") == "0":
         del env["PYTHON_GIL"]
     return env
 
 
-def from_cwd(arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool) -> list[str]:
-    """Rewrite paths and ids from the project's root to pytest's `cwd`."""
+def from_cwd(
+    arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool, pyargs: bool = False
+) -> list[str]:
+    """Rewrite paths and ids from the project's root to pytest's `cwd`. Packages' names stay."""
     if cwd == root:
         return list(arguments)
     converted = []
@@ -91,6 +100,8 @@ def from_cwd(arguments: Sequence[str], root: Path, cwd: Path, *, are_paths: bool
             option, equals, value = "", "", argument
         path, name = TestId.parse(value)
         is_from_root = bool(path) and os.path.exists(root / path) and not os.path.isabs(path)
+        if pyargs and not option and not re.search(r"[/\\]|\.py$|^\.", path):
+            is_from_root &= previous in _PATH_OPTIONS  # else a package
         if is_from_root and not are_paths:
             is_from_root = previous not in _NOT_PATHS and not os.path.exists(cwd / path)
             # A bare word, as in --cov=pkg, may be a name that a folder happens to share.
@@ -125,7 +136,8 @@ def config_for(
     start: StartWorker, job: Job, facts: RunFacts, devices: Sequence[Gpu]
 ) -> WorkerConfig:
     cell, group, root, logs = job.cell, start.group, facts.root, facts.logs
-    cwd = root / cell.cwd
+    cwd, args = root / cell.cwd, [*cell.pytest_args, *job.pytest_args]
+    pyargs = "--pyargs" in args
     return WorkerConfig(
         root=str(root),
         identity={
@@ -138,9 +150,9 @@ def config_for(
         events_file=str(events_file(logs, start.worker)),
         files=str(logs.prefix(start.worker)),
         stop_file=str(logs.folder / STOP_FILE),
-        tests=from_cwd(cell.tests, root, cwd, are_paths=True),
-        args=from_cwd([*cell.pytest_args, *job.pytest_args], root, cwd, are_paths=False),
-        typed=from_cwd(job.pytest_args, root, cwd, are_paths=False),
+        tests=from_cwd(cell.tests, root, cwd, are_paths=True, pyargs=pyargs),
+        args=from_cwd(args, root, cwd, are_paths=False, pyargs=pyargs),
+        typed=from_cwd(job.pytest_args, root, cwd, are_paths=False, pyargs=pyargs),
         inherited=(job.environment or os.environ).get("PYTEST_ADDOPTS", ""),
         selectors=[
             Selector(name=own.name, paths=list(own.paths), markers=own.markers, uses=list(own.uses))
