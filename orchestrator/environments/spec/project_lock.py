@@ -134,7 +134,7 @@ class ProjectLock(NamedTuple):
 
 
 def lock_of(recipe: Recipe, cell: Cell, root: Path, written: str) -> ProjectLock:
-    """Return the lock that a cell names. Raise if it is stale, or the cell plainly contradicts it."""
+    """Return the lock that a cell names. Raise if it is stale, or the cell contradicts it."""
     path, where = Path(os.path.normpath(root / written)), f"{written_in(cell, 'lock')}: {written}"
     if not re.fullmatch(r"uv\.lock|pylock\.([^.]+\.)?toml", path.name):
         raise UsageError(f"{where} is neither a uv.lock nor a pylock.toml; correct the key")
