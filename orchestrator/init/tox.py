@@ -15,6 +15,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import included_file
+from orchestrator.environments.spec.workspace import uv_table
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.tools import Tools, uv_path
 from orchestrator.errors import CannotRun, UsageError
@@ -40,7 +41,7 @@ _NOT_CARRIED = ("commands_retry", "ignore_outcome", "platform", "pylock", "syste
 _KEYS = (
     *("base_python", "change_dir", "commands", "commands_post", "commands_pre", "constraints"),
     *("dependency_groups", "deps", "extras", "install_command", "package", "pip_pre", "runner"),
-    *("set_env", "tox_root", "uv_resolution", *_NOT_CARRIED),
+    *("set_env", "tox_root", "uv_resolution", "no_default_groups", *_NOT_CARRIED),
 )
 _SET_BY_TOX = re.compile(r"TOX_\w+|VIRTUAL_ENV|PYTHONIOENCODING|PIP_(USER|DISABLE_PIP_\w+)")
 _PYTHON = re.compile(r"(?:c?python|py)?(?:3(?:\.?(\d+)(?:\.\d+)?(t?))?)?")
@@ -204,6 +205,11 @@ class Environment:
                 deps.append(line.replace(str(root), "."))
         names = {**config, "extras": []} if kind == "skip" else config
         known = all_sources(metadata)
+        if config.get("no_default_groups") is False:  # only the runner for uv.lock has the key
+            groups = [source.value for source in known if source.key == "dependency-groups"]
+            default = uv_table(root).get("default-groups", ["dev"])
+            added = [name for name in groups if default == "all" or name in default]
+            names = {**names, "dependency_groups": [*names.get("dependency_groups", []), *added]}
         sources = run_time_sources(known, metadata) if kind == "deps-only" else []
         sources += sources_of_tox("tox's environments", known, deps, names, metadata)
         for source in sources:

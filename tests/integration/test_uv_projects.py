@@ -46,7 +46,12 @@ def test_a_cell_gets_the_locked_versions(project):
     assert "mdurl" not in packages
     assert "pytest-run-parallel" in packages
     assert first.cell["settings"]["lock"] == "uv.lock"
-    project.run(env={"UV_HTTP_TIMEOUT": "what uv refuses"}).expect(0)
+    [answer] = project.root.glob(".orchestrator/built/lock-*")  # written whenever uv is asked
+    written = answer.stat().st_mtime_ns
+    assert "building" not in project.run().expect(0).stderr
+    assert answer.stat().st_mtime_ns == written
+    project.matrix('lock = "uv.lock"\ndeps = "idna>3.7"\nrefresh = "idna"')
+    assert project.run().expect(0).cell["packages"]["six"] == "1.15.0"
 
     project.matrix('lock = "uv.lock"\ndeps = "idna>3.7"')
     assert "uv.lock has idna 3.7, and the cell needs idna>3.7" in project.run().expect(2).stderr
@@ -141,6 +146,13 @@ def test_init_names_the_lock_and_a_run_mentions_an_unused_one(project):
         assert line in (project.root / "matrices/tests.toml").read_text().splitlines()
 
 
+def test_toxs_runner_for_the_lock_is_carried_over(project):
+    locked(project, '[dependency-groups]\ndev = ["pytest", "mdurl"]\ndocs = ["idna"]')
+    project.write("tox.ini", "[testenv]\nrunner = uv-venv-lock-runner\ncommands = pytest")
+    assert "left out" not in project.cli("init", "--from", "tox").expect(0).stderr
+    assert {"mdurl", "idna"} & project.run().expect(0).cell["packages"].keys() == {"mdurl"}
+
+
 def test_a_member_uses_the_lock_above_it(project):
     project.write("pyproject.toml", WORKSPACE)
     app = type(project)(project.root / "packages/app", project.env)
@@ -208,6 +220,8 @@ def test_our_lock_goes_stale_with_a_member_or_uvs_settings(project):
         "pyproject.toml", f'{ROOT}[tool.uv]\noverride-dependencies = ["idna"]\n{WORKSPACE}'
     )
     assert "[tool.uv]" in project.run("--locked").expect(2).stderr
+    project.cli("lock").expect(0)
+    project.run("--locked").expect(0)
 
 
 def test_an_override_cannot_replace_what_the_matrix_names(project):
