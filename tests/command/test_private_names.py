@@ -194,7 +194,7 @@ def private_names(path):
             case ast.ImportFrom(module=str(module), level=0) if module.startswith("_pytest"):
                 yield module
             case (
-                ast.Attribute(value=ast.Name(id="self" | "cls" | "os" | "sys"))
+                ast.Attribute(value=ast.Name(id="self" | "cls" | "os" | "sys" | "atexit"))
                 | ast.Attribute(attr="_replace")
             ):
                 pass

@@ -220,3 +220,35 @@ def test_junit_names_under_pyargs_do_not_hold_the_environment(own_project):
     own_project.write(f"{site}/installed/test_a.py", PASSING)
     [case] = own_project.run().expect(0).junit.iter("testcase")
     assert (case.get("classname"), case.get("name")) == ("installed.test_a", "test_ok")
+
+
+def test_a_wrapper_in_a_subfolder_that_goes_first_sees_all_tests(project):
+    project.matrix()
+    project.write("pytest.ini", "[pytest]\nmarkers = unit")
+    project.write(
+        "deep/unit/conftest.py",
+        """
+        import pytest
+        @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+        def pytest_collection_modifyitems(items):
+            for item in items: item.add_marker("unit")
+            yield
+        """,
+    )
+    project.write("deep/unit/test_a.py", "def test_a(): assert False")
+    assert project.run("--", "-m", "unit").expect(1).outcomes == {"test_a": "failed"}
+
+
+def test_a_fixture_that_looks_at_the_sessions_tests_sees_them_all(project):
+    project.matrix()
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+        @pytest.fixture(scope="session", autouse=True)
+        def names(request): return [item.name for item in request.session.items]
+        """,
+    )
+    for name in "abc":
+        project.write(f"test_{name}.py", f"def test_{name}(names): assert len(names) == 3")
+    assert len(project.run("-j1").expect(0).tests) == 3

@@ -249,8 +249,9 @@ def test_a_configure_that_is_kept_from_workers_runs_once(project, settings, is_p
     for name in "ab":
         project.write(
             f"test_{name}.py",
-            f"import os\ndef test_{name}(pytestconfig):\n"
-            "    assert os.environ['PYTEST_XDIST_WORKER'] == pytestconfig.workerinput['workerid']",
+            f"import os\ndef test_{name}(pytestconfig, worker_id):\n"
+            "    assert os.environ['PYTEST_XDIST_WORKER'] == worker_id\n"
+            f"    assert hasattr(pytestconfig, 'workerinput') == {bool(settings)}",
         )
     as_if_slow(project, ["test_a.py", "test_b.py"])
     cell = project.run("-j2").expect(0).cell
@@ -259,7 +260,7 @@ def test_a_configure_that_is_kept_from_workers_runs_once(project, settings, is_p
 
 
 def test_a_configure_that_only_declares_markers_needs_no_lead_and_no_turns(project):
-    project.matrix(TWO_GROUPS)
+    project.matrix(TWO_GROUPS + "timeout = 60")
     project.write(
         "conftest.py",
         """
@@ -269,8 +270,8 @@ def test_a_configure_that_only_declares_markers_needs_no_lead_and_no_turns(proje
         """,
     )
     for own, other in ("ab", "ba"):
-        waits = f"    open('{own}', 'w').close()\n    while not os.path.exists('{other}'): pass"
-        project.write(f"test_{own}.py", f"import os\ndef test_{own}():\n{waits}")
+        waits = f"    open('{own}', 'w').close()\n    while not os.path.exists('{other}'): time.sleep(0.01)"
+        project.write(f"test_{own}.py", f"import os, time\ndef test_{own}():\n{waits}")
     cell = project.run("-j2").expect(0).cell
     assert (groups_of_workers(cell), cell.get("notices")) == (["other", "parallel"], None)
 
@@ -302,3 +303,42 @@ def test_cells_in_separate_nox_sessions_have_their_own_log_files(project):
     project.nox("-s", f"{CELL}-a", f"{CELL}-b", "--", "--", "--log-file=t.log").expect(0)
     logs = sorted(path.name for path in project.root.glob("*.log"))
     assert logs == [f"t-{CELL}-a.log", f"t-{CELL}-b.log"]
+
+
+@pytest.mark.parametrize("place", ["deep/er/conftest.py", "gate.py"])
+def test_a_gate_that_asked_for_the_worker_as_it_was_imported_still_closes(project, place):
+    is_plugin = place == "gate.py"
+    project.matrix('pytest-args = ["-pgate"]\nenv.PYTHONPATH = "{root}"' * is_plugin)
+    project.write(
+        place,
+        """
+        import atexit, os, tempfile
+        IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+        atexit.register(os.rmdir, tempfile.mkdtemp(prefix="scratch", dir="."))
+        def pytest_sessionfinish(session):
+            if not IS_WORKER: session.exitstatus = 1
+        """,
+    )
+    project.write("deep/er/test_a.py", PASSING)
+    assert "exit status to 1" in project.run().expect(1).problems
+    assert not list(project.root.glob("scratch*"))
+
+
+def test_a_session_hook_does_not_make_a_group_import_the_others_modules(project):
+    project.matrix(TWO_GROUPS)
+    project.write("conftest.py", "def pytest_sessionstart(): pass\ndef pytest_runtestloop(): pass")
+    for own, other in ("ab", "ba"):
+        test = f"def test_{own}(): assert 'test_{other}' not in sys.modules"
+        project.write(f"test_{own}.py", f"import sys\n{test}")
+    assert "pytest_runtestloop of conftest.py is not called" in project.run().expect(0).stderr
+
+
+def test_the_lead_passes_over_a_conftest_that_needs_another_groups_variables(project):
+    project.matrix(AS_XDIST + 'groups.db = {paths = "deep/db", env.DB = "1"}')
+    project.write("conftest.py", "def pytest_sessionstart(): pass")
+    skips = "if 'DB' not in os.environ: pytest.skip('', allow_module_level=True)"
+    project.write("deep/db/conftest.py", f"import os, pytest\n{skips}")
+    project.write("deep/db/test_db.py", "def test_db(): pass")
+    project.write("test_a.py", PASSING)
+    as_if_slow(project, ["test_a.py"])
+    assert project.run("-j1").expect(0).outcomes["test_db"] == "passed"

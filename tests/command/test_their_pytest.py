@@ -168,6 +168,14 @@ def test_the_coverage_report_repeats_a_configure_only_if_that_sets_coverage(with
     assert "TOTAL" in project.run().expect(0).stderr
 
 
+def test_a_hook_that_gets_a_lead_only_for_an_installed_xdist_is_named(with_plugins):
+    project = with_plugins("")
+    project.write("conftest.py", "def pytest_sessionfinish(): pass")
+    project.write("test_a.py", "def test_a(): pass")
+    [notice] = project.run().expect(0).cell["notices"]
+    assert "pytest_sessionfinish of conftest.py" in notice and "-p no:xdist" in notice
+
+
 def test_maxfail_counts_across_the_run_and_lf_remembers_each_cell(project):
     project.matrix('groups.other.paths = "test_b.py"')
     for name in "ab":

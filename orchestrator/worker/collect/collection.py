@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,8 @@ class Collection:
         self._membership = membership
         self._options = options
         self._worker = link.config
-        self._deferring = self._is_discovered = False
+        self._deferring = self._is_discovered = self._is_loading = self._shows_all = False
+        self._lock = threading.RLock()
         self._names: dict[Path, str] = {}
         self._deferred: dict[str, list[pytest.File]] = defaultdict(list)
         self._opened: dict[str, list[pytest.Item]] = {}  # imported, and not yet shown to hooks
@@ -74,6 +77,7 @@ class Collection:
             for argument in config.args
             if self.module_of(session.startpath / module_of(argument)) not in self._worker["broken"]
         ]
+        undo = config.pluginmanager.add_hookcall_monitoring(self._before_hooks, lambda *_: None)
         try:
             result = yield
         except pytest.UsageError as error:
@@ -82,6 +86,8 @@ class Collection:
             if not (is_not_found and self._errors):
                 raise
             result = True
+        finally:
+            undo()
         self._deferring = False
         for item in session.items:
             self._items[self.module_of(item.path)].append(item)
@@ -93,7 +99,20 @@ class Collection:
             self.order = order.order_of(tests, groups, self._needs, was_sorted)
         else:
             self.modules.update(dict.fromkeys(self._items))
+            if self._worker["collect"] == "auto":
+                on_reading_items(session, functools.partial(self._show_all_tests, session))
         return result
+
+    def _show_all_tests(self, session: pytest.Session, reader: str) -> None:
+        """Import the other modules when a fixture or a test looks at `session.items`."""
+        if known_plugins.package_of_module(reader) in known_plugins.KNOWN:
+            return
+        with self._lock:  # copies of a test may ask at once
+            if not (self._is_loading or self._shows_all):
+                self._shows_all = True
+                for module in list(self.modules):
+                    self.load(session, module)
+                session.items = [item for module in self.modules for item in self._items[module]]
 
     @property
     def has_all_tests(self) -> bool:
@@ -104,12 +123,11 @@ class Collection:
         """pytest's ids of the files that this worker never imported."""
         return [node.nodeid for nodes in self._deferred.values() for node in nodes]
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(
-        self, session: pytest.Session, items: list[pytest.Item]
-    ) -> Generator[None]:
-        if self._is_discovered:
-            return (yield)
+    def _before_hooks(self, name: str, hooks: Any, arguments: Mapping[str, Any]) -> None:
+        """Decide what to import before any hook sees tests, even a wrapper outside ours."""
+        if name != "pytest_collection_modifyitems" or self._is_discovered:
+            return
+        session, items = arguments["session"], arguments["items"]
         self._is_discovered, self._deferring = True, False
         self._link.begin("start-up")  # a crash in a hook is not the last module's
         self._membership.review(session.config)  # every conftest has been loaded by now
@@ -120,12 +138,18 @@ class Collection:
         if self.has_all_tests and self._deferred:
             self._import_the_rest(session, items)
             self._link.begin("start-up")
+            self._membership.review(session.config)  # and the plugins that test modules name
+            hooks[:] = session.config.hook.pytest_collection_modifyitems.get_hookimpls()
         self._as_collected = list(items)
         # A suite that is run with workers is used to an order that holds only within each.
         expects_workers = self._options.asks_for_xdist or self._worker["session_hooks"] == "xdist"
         if self._worker["collect"] != "lazy" and not expects_workers:
             order.hold_to_the_order_of_hooks(session, self._needs)
-        return (yield)
+        if self._needs.led_hook and not expects_workers:
+            self._link.notice(
+                f"xdist is installed, so {self._needs.led_hook} runs in a lead and in each worker; "
+                'if it is written for one process, add "-p no:xdist" to pytest-args'
+            )
 
     def _import_the_rest(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         """Add the tests of all modules that hooks have not seen, in pytest's order."""
@@ -167,7 +191,8 @@ class Collection:
         if self._deferring and collector.path.name != "conftest.py":
             self._deferred[module].append(collector)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
-        self._link.begin("import", module)
+        if not self._shows_all:  # or the running test would no longer be blamed for a crash
+            self._link.begin("import", module)
         return None
 
     def _error(self, collector: pytest.Collector, report: pytest.CollectReport) -> CollectionError:
@@ -189,12 +214,16 @@ class Collection:
 
     def load(self, session: pytest.Session, module: str) -> dict[str, pytest.Item]:
         """Import a module if that is still to do, and return its selected tests by id."""
+        self._is_loading, plugins = True, session.config.pluginmanager.get_plugins()
         self._open(session, module)
+        if plugins != session.config.pluginmanager.get_plugins():
+            self._membership.review(session.config)
         if module in self._opened:
             self._show_to_hooks(session, module)
         items = self._items[module]
         if not self.has_all_tests and self._worker["collect"] == "auto":
             self._allow_for_wide_fixtures(session, items)
+        self._is_loading = False
         return self._by_id(items)
 
     def _open(self, session: pytest.Session, *modules: str) -> None:
@@ -266,3 +295,14 @@ def _relative(path: str, start: str) -> str:
         return Path(os.path.relpath(path, start)).as_posix()
     except ValueError:  # it is on another drive
         return Path(path).as_posix()
+
+
+def on_reading_items(session: pytest.Session, notify: Callable[[str], None]) -> None:
+    """Call `notify` with the name of each module that is about to read `session.items`."""
+
+    def read(session: pytest.Session) -> object:
+        notify(sys._getframe(1).f_globals.get("__name__", ""))
+        return vars(session)["items"]
+
+    items = property(read, lambda session, items: vars(session).update(items=items))
+    session.__class__ = type("Session", (type(session),), {"items": items})

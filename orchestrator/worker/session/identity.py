@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import pytest
@@ -35,7 +35,8 @@ class WorkerIdentity:
         self.input = xdist.workerinput(number, max(identity["count"], number + 1), uid)
         self.output: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}  # the config's, once there is one
-        self._is_shown = True
+        self._is_shown = self._has_variables = self._has_attributes = True
+        self._is_writing = self.was_asked_for = False
         self._show(True)
 
     def attach(self, config: pytest.Config) -> None:
@@ -50,16 +51,40 @@ class WorkerIdentity:
             config.addinivalue_line("markers", f"{xdist.GROUP_MARKER}(name): {about}")
 
     def _show(self, is_shown: bool) -> None:
-        self._is_shown = is_shown
+        self._is_shown, self._is_writing = is_shown, True
         attributes = {"workerinput": self.input, "workeroutput": self.output}
-        if is_shown:
-            self._attributes.update(attributes)
-            os.environ.update(xdist.variables(self.input))
-        else:
-            for name in attributes:
-                self._attributes.pop(name, None)
-            for name in xdist.VARIABLES:
-                os.environ.pop(name, None)
+        places: list[tuple[MutableMapping[str, Any], Mapping[str, Any], bool]] = [
+            (self._attributes, attributes, self._has_attributes),
+            (os.environ, xdist.variables(self.input), self._has_variables),
+        ]
+        for place, entries, is_wanted in places:
+            for name, value in entries.items():
+                if is_shown and is_wanted:
+                    place[name] = value
+                else:
+                    place.pop(name, None)
+        self._is_writing = False
+
+    def restrict(self, *, variables: bool, attributes: bool) -> None:
+        """Say which parts there are from now on, whenever the identity is shown."""
+        self._has_variables, self._has_attributes = variables, attributes
+        self._show(self._is_shown)
+
+    @contextlib.contextmanager
+    def watching_variable(self) -> Iterator[None]:
+        """Note in `was_asked_for` whether code asks the environment if it is in a worker."""
+        environ: Any = os.environ
+        encode = environ.encodekey
+
+        def encode_and_note(name: str) -> object:
+            self.was_asked_for |= name == xdist.WORKER_VARIABLE and not self._is_writing
+            return encode(name)
+
+        environ.encodekey = encode_and_note
+        try:
+            yield
+        finally:
+            environ.encodekey = encode
 
     @contextlib.contextmanager
     def shown(self, is_shown: bool) -> Iterator[None]:
@@ -87,21 +112,3 @@ class ShownToTests:
             return (yield)
 
     pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
-
-
-@contextlib.contextmanager
-def on_reading_worker_variable(notify: Callable[[], None]) -> Iterator[None]:
-    """Call `notify` whenever code asks the environment whether it is in a worker."""
-    environ: Any = os.environ
-    encode = environ.encodekey
-
-    def encode_and_tell(name: str) -> object:
-        if name == xdist.WORKER_VARIABLE:
-            notify()
-        return encode(name)
-
-    environ.encodekey = encode_and_tell
-    try:
-        yield
-    finally:
-        environ.encodekey = encode

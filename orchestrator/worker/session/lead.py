@@ -5,6 +5,7 @@ To plugins it is xdist's controller. It is fed each worker's reports when that w
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
@@ -23,7 +24,9 @@ from .needs import SESSION_HOOKS, Needs, unknown_hooks
 
 # Set for one process's own use, and not for the processes that it starts.
 _OWN_VARIABLES = (*cov.VARIABLES, "PYTEST_VERSION", "PYTEST_CURRENT_TEST")
-_OF_A_PLAIN_PYTEST = (*SESSION_HOOKS, "pytest_runtest_logreport")
+_ENDING = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
+_GATHERING = ("pytest_sessionstart", "pytest_runtestloop", "pytest_runtest_logreport")
+_OF_REPORTS = ("pytest_html_", "pytest_json_")  # hooks that need what their plugin has gathered
 
 
 class Lead:
@@ -70,7 +73,12 @@ class Lead:
             return
         for hook in list(unknown_hooks(config, SESSION_HOOKS)):
             if not self._needs.expects_workers(config, hook):
-                pytest_internals.silence(config, hook.plugin, _OF_A_PLAIN_PYTEST)
+                names = (
+                    own.name for own in config.pluginmanager.get_hookcallers(hook.plugin) or ()
+                )
+                adds_to_a_report = any(name.startswith(_OF_REPORTS) for name in names)
+                silenced = _ENDING if adds_to_a_report else (*_ENDING, *_GATHERING)
+                pytest_internals.silence(config, hook.plugin, silenced)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -104,7 +112,9 @@ class Lead:
     def _load_conftests(self, config: pytest.Config, paths: list[str]) -> None:
         """Load the conftest files that a worker found by collecting, which the lead never does."""
         for path in sorted(set(paths).difference(pytest_internals.conftests_of(config))):
-            pytest_internals.load_conftest(config, Path(path))
+            # It may need another group's variables, and a worker reports what is wrong with it.
+            with contextlib.suppress(Exception, pytest.skip.Exception):
+                pytest_internals.load_conftest(config, Path(path))
 
     def _set_up(self, config: pytest.Config, command: NodeUp) -> None:
         self._load_conftests(config, command["conftests"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -15,11 +16,14 @@ from ..compat import pytest_internals
 from ..link import Link
 from ..registering import HooksOf
 from . import configuring, feed, known_plugins
-from .identity import ShownToTests, WorkerIdentity, on_reading_worker_variable
-from .needs import COLLECTION_HOOKS, SESSION_HOOKS, Needs
+from .identity import ShownToTests, WorkerIdentity
+from .needs import COLLECTION_HOOKS, SESSION_HOOKS, Needs, unknown_hooks
 
 # The hooks in which a plugin that is to see a plain pytest finds no sign of a worker.
-_PLAIN_HOOKS = (*SESSION_HOOKS, *COLLECTION_HOOKS, "pytest_runtest_logreport")
+_PLAIN_HOOKS = (
+    *(*SESSION_HOOKS, *COLLECTION_HOOKS),
+    *("pytest_runtest_makereport", "pytest_runtest_logreport", "pytest_runtest_teardown"),
+)
 _REPORTING_HOOKS = ("pytest_sessionstart", "pytest_sessionfinish", "pytest_terminal_summary")
 
 
@@ -35,21 +39,16 @@ class Membership:
         self._start_up = contextlib.ExitStack()
         self._seen_hooks: set[pluggy.HookImpl] = set()
         self._told_limit = "none"
-        self._has_joined = self._conftest_saw_a_worker = False
+        self._has_joined = self._is_started = False
+        self._is_plain = self._session["limit"] == "one-per-cell"
+        self._identity.restrict(variables=not self._is_plain, attributes=True)
         self.feed: feed.Feed | None = None
         if self._session["has_lead"]:  # now, to import conftest files with its variables
             self._join()
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_load_initial_conftests(self) -> Generator[None]:
-        if self._session["limit"] == "one-per-cell":
-            with self._identity.shown(False):
-                return (yield)
-        with on_reading_worker_variable(self._note_variable_read):
-            return (yield)
-
-    def _note_variable_read(self) -> None:
-        self._conftest_saw_a_worker = True
+    def pytest_addhooks(self) -> None:
+        """Begin to watch the variable, before pytest imports any plugin of the suite's."""
+        self._start_up.enter_context(self._identity.watching_variable())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -57,13 +56,11 @@ class Membership:
         self._identity.attach(config)
         needs.review(config)
         # What a conftest has learnt from the variable may steer its hooks with no call to see.
-        if self._conftest_saw_a_worker or self._session["limit"] == "one-per-cell":
+        if self._identity.was_asked_for or self._is_plain:
             for hook in config.hook.pytest_configure.get_hookimpls():
                 if known_plugins.is_unknown(hook):
                     needs.take_session_hook(config, hook)
         self.review(config)
-        if self._conftest_saw_a_worker and needs.plain_hook:
-            self._give_way("its conftest files were imported as a worker's")
         for _, known in known_plugins.installed(config):
             vars(config.option).update(dict.fromkeys(known.lead_only, False))
         # This also sees the hook of a conftest that is found later, before it is registered.
@@ -93,7 +90,7 @@ class Membership:
     def review(self, config: pytest.Config) -> None:
         """Meet the needs of the plugins and conftest files that are loaded by now."""
         self._needs.review(config)
-        self._meet_needs(config)
+        self._meet_needs(config, may_restart=True)
         for name in (*_PLAIN_HOOKS, "pytest_runtest_protocol"):
             for hook in getattr(config.hook, name).get_hookimpls():
                 is_due = not known_plugins.is_unknown(hook) or (
@@ -108,7 +105,15 @@ class Membership:
 
     def finish_start_up(self) -> None:
         self._start_up.close()
-        self._may_stay()  # the session has begun, so a worker that may not is dismissed in order
+        self._is_started = True
+        self._may_stay()
+        # In a plain pytest, only the known plugins of a lead need the attributes.
+        self._identity.restrict(variables=True, attributes=self._has_joined or not self._is_plain)
+        for hook in unknown_hooks(self._config, ["pytest_runtestloop"]) if self._config else ():
+            if not (hook.wrapper or hook.hookwrapper):
+                self._link.notice(
+                    f"{self._needs.name_of(hook)} is not called: workers have their own"
+                )
         if not self._needs.plain_hook and (notice := self._needs.notice()):
             self._link.notice(notice)
 
@@ -120,9 +125,17 @@ class Membership:
         self._told_limit = needs.limit
         return self._link.confirm({"e": "needs", "limit": needs.limit, "hook": needs.plain_hook})
 
-    def _meet_needs(self, config: pytest.Config) -> None:
-        if not self._may_stay():
+    def _meet_needs(self, config: pytest.Config, may_restart: bool = False) -> None:
+        may_stay = self._may_stay()
+        if self._is_started:  # so a worker that may not stay is dismissed in good order
+            return
+        if not may_stay:
             self._give_way("its suite allows no further worker")
+        if self._needs.plain_hook and not self._is_plain:
+            if may_restart and self._identity.was_asked_for:
+                self._give_way("its plugins were imported as a worker's")
+            self._is_plain = True
+            self._identity.restrict(variables=False, attributes=True)
         if self._needs.lead and not self._has_joined:
             self._join()
         if self._has_joined and not self.feed:
@@ -149,6 +162,7 @@ class Membership:
     def _give_way(self, reason: str) -> NoReturn:
         self._link.emit({"e": "retire", "reason": reason})
         self._link.emit({"e": "done"})
+        atexit._run_exitfuncs()  # what conftest files have set up as they were imported
         os._exit(0)
 
     def forbid_rewriting(self, session: pytest.Session, ran: list[pytest.Item]) -> None:

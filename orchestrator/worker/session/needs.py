@@ -41,6 +41,7 @@ class Needs:
         self.lead = self.keeps_order = self._only_hooks_want_all = False
         self.why_all_tests = self.why_one_worker = ""
         self.plain_hook = ""  # an unknown hook for the whole session, that gets a plain pytest
+        self.led_hook = ""  # one that gets a lead only because xdist is installed
         self.markers: dict[str, str] = {}  # that relate tests, each with its plugin
         self.rewriters: set[str] = set()  # packages that rewrite files to suit the tests they saw
 
@@ -73,6 +74,8 @@ class Needs:
         self.lead |= pytest_internals.limits_warnings(config)
         for hook in unknown_hooks(config, SESSION_HOOKS):
             self.take_session_hook(config, hook)
+            if self._follows_xdist and not any(unknown_hooks(config, xdist.NODE_HOOKS)):
+                self.led_hook = self.led_hook or self.name_of(hook)
         for hook in unknown_hooks(config, COLLECTION_HOOKS):
             self._only_hooks_want_all |= not self.why_all_tests
             self.need_all_tests(f"{self.name_of(hook)} may need the list of all tests")
@@ -107,7 +110,10 @@ class Needs:
 
     @property
     def wants_all_tests(self) -> bool:
-        is_plain = bool(self.plain_hook) and self._may_choose
+        # With several groups, each must still be spared the imports of the others.
+        is_plain = (
+            bool(self.plain_hook) and self._may_choose and len(self._worker["selectors"]) == 1
+        )
         return self._worker["collect"] == "all" or bool(self.why_all_tests) or is_plain
 
     def notice(self) -> str | None:
