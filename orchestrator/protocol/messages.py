@@ -147,6 +147,7 @@ class NodeUp(TypedDict):
     worker: str
     input: dict[str, Any]
     conftests: list[str]
+    has_other_env: bool  # than the group under whose `env` the lead runs
 
 
 class NodeDown(TypedDict):

@@ -99,7 +99,7 @@ def rerun_command(cell: Cell, test: Test | None = None, under_nox: bool = False)
 
     A test is never a path for pytest, since that can change which configuration file applies.
     """
-    words = []
+    words = list(cell.get("run_options", ()))
     if test and (rate := rate_of(test)):
         words.append(f"--repeat={rate.rounds}")
     if test and is_command(test):

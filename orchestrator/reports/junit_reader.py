@@ -85,7 +85,8 @@ def _tests(cases: list[Element], ids: dict[Names, str]) -> list[Test]:
 
 
 def _test(case: Element, ids: dict[Names, str]) -> Test:
-    names = case.get("classname", ""), case.get("name", "")
+    # Under --pyargs, pytest names a test by its whole path from the root, and we by its package.
+    names = case.get("classname", "").rpartition("site-packages.")[2], case.get("name", "")
     test = Test(
         id=ids.get(names) or _guessed_id(*names),
         group="",

@@ -126,7 +126,11 @@ class Bumps:
                 packages[name] = side["packages"][name]
             if name in side.get("sources", {}):
                 sources[name] = side["sources"][name]
-        return {**cell, "packages": packages, "sources": sources}
+        between: Cell = {**cell, "packages": packages, "sources": sources}
+        if "layer" in cell:  # an older version goes above the one that the environment has
+            moved = (name for name in packages if packages[name] != cell["packages"].get(name))
+            between["layer"] = [*cell["layer"], *moved]
+        return between
 
     def change(self, cell: Cell, name: str) -> dict[str, str | None]:
         """A package's version then and now. None where it was not installed."""

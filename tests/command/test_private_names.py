@@ -37,6 +37,11 @@ OF_PYTEST = """
         assert internals.is_given_wide_parameters(request.node)
         assert not internals.is_given_wide_parameters(request.session.items[0])
 
+    def test_tests_in(request):
+        file = request.node.parent
+        request.session._collection_cache[file] = pytest.CollectReport("", "passed", None, [])
+        assert internals.tests_in(request.session, file)
+
     def test_limits_warnings(pytestconfig, monkeypatch):
         assert not internals.limits_warnings(pytestconfig)
         if pytest.version_tuple >= (9, 1):

@@ -342,3 +342,20 @@ def test_the_lead_passes_over_a_conftest_that_needs_another_groups_variables(pro
     project.write("test_a.py", PASSING)
     as_if_slow(project, ["test_a.py"])
     assert project.run("-j1").expect(0).outcomes["test_db"] == "passed"
+
+
+def test_what_the_lead_derives_from_one_groups_env_does_not_reach_another(project):
+    project.matrix(AS_XDIST + 'env.MODE = "a"\ngroups.b = {paths = "test_b.py", env.MODE = "b"}')
+    project.write(
+        "conftest.py",
+        """
+        import os
+        def pytest_configure(config):
+            os.environ.setdefault("BACKEND", os.environ["MODE"])
+            if not hasattr(config, "workerinput"): os.environ["PORT"] = "1"
+        """,
+    )
+    for name in "ab":
+        check = f"assert (os.environ['BACKEND'], os.environ['PORT']) == ('{name}', '1')"
+        project.write(f"test_{name}.py", f"import os\ndef test_{name}(): {check}")
+    assert len(project.run("-j1").expect(0).tests) == 2

@@ -194,7 +194,7 @@ def test_collect_only_durations_and_options_that_need_a_terminal(project):
     project.write("test_a.py", "import time\ndef test_a():\n    print('said'); time.sleep(0.05)")
     listed = project.cli("run", "--", "--collect-only").expect(0)
     assert listed.stdout == f"test_a.py::test_a\t{CELL}\tparallel\n"
-    result = project.run("--", "--durations=1", "-s").expect(0)
+    result = project.run("-j2", "--", "--durations=1", "-s").expect(0)
     assert "s test_a.py::test_a" in result.stderr.partition("slowest durations")[2]
     assert "exec CELL -- pytest -s" in result.stderr
     assert "said" in (result.out / result.cell["workers"][0]["log"]).read_text()

@@ -169,7 +169,6 @@ def test_the_outcomes_are_those_of_plain_pytest(project, python, version, iterat
         "pytest.ini", "[pytest]\naddopts = --tb=line\nmarkers =\n strict\n coarse\n unwanted"
     )
     settings = f'deps = ["pytest=={version}.*", "pytest-asyncio"]\niterations = {iterations}'
-    settings += '\ncollect = "all"'
     project.matrix(
         f'{settings}\nthreads = 4\nfixtures = "per-thread"\nafter-failure = "continue"', python
     )

@@ -259,7 +259,7 @@ class CellRun:
             if self._lead.has_ended:
                 worker.answer(False)
             else:
-                self._lead.join(worker.name, event)
+                self._lead.join(worker, event)
 
     def _hear_needs(self, worker: Worker, event: SuiteNeeds) -> None:
         worker.is_surplus = not self._admission.admit(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from orchestrator.matrix.model import Group
-from orchestrator.protocol.messages import Join, LeadCommand, NodeDown
+from orchestrator.protocol.messages import Join, LeadCommand, NodeDown, NodeUp
 from orchestrator.runner.core.worker import Worker
 
 
@@ -28,10 +28,16 @@ class Lead:
     def is_due(self) -> bool:
         return self.process is None and not self.has_ended
 
-    def join(self, worker: str, event: Join) -> None:
-        self._joined.add(worker)
-        given, conftests = event["input"], event["conftests"]
-        self._tell({"do": "node-up", "worker": worker, "input": given, "conftests": conftests})
+    def join(self, worker: Worker, event: Join) -> None:
+        self._joined.add(worker.name)
+        command = NodeUp(
+            do="node-up",
+            worker=worker.name,
+            input=event["input"],
+            conftests=event["conftests"],
+            has_other_env=worker.group.env != self.group.env,
+        )
+        self._tell(command)
 
     def worker_ended(self, worker: Worker, death: str | None) -> None:
         if worker.name in self._joined:

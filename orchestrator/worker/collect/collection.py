@@ -16,7 +16,12 @@ import pytest
 from ...protocol import selectors
 from ...protocol.ids import TestId, module_of
 from ...protocol.messages import CollectionError, Order, bounded
-from ..compat.pytest_internals import has_wide_parameters, is_given_wide_parameters, marker_test
+from ..compat.pytest_internals import (
+    has_wide_parameters,
+    is_given_wide_parameters,
+    marker_test,
+    tests_in,
+)
 from ..link import Link
 from ..options import Options
 from ..results import failure_text, skip_reason, summary_line
@@ -229,7 +234,7 @@ class Collection:
     def _open(self, session: pytest.Session, *modules: str) -> None:
         for module in modules:
             if nodes := self._deferred.pop(module, None):
-                self._opened[module] = [item for node in nodes for item in session.genitems(node)]
+                self._opened[module] = [item for node in nodes for item in tests_in(session, node)]
 
     def _show_to_hooks(self, session: pytest.Session, module: str) -> None:
         """Let the hooks select among a module's tests. An unknown one is shown all tests."""

@@ -93,6 +93,12 @@ def reopened(item: Any) -> Iterator[None]:
         item.funcargs = funcargs
 
 
+def tests_in(session: pytest.Session, file: pytest.File) -> list[pytest.Item]:
+    """Collect a file anew. pytest 8.4 would remember the empty report that deferred it."""
+    session._collection_cache.pop(file, None)
+    return list(session.genitems(file))
+
+
 def has_wide_parameters(session: pytest.Session) -> bool:
     """Whether a fixture that modules share has parameters, which pytest sorts the tests by."""
     manager: Any = session._fixturemanager

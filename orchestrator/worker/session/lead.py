@@ -127,7 +127,7 @@ class Lead:
             if before.get(name) != os.environ.get(name) and not name.startswith(_OWN_VARIABLES)
         }
         with feed.create(feed.path_of(self._link.config, "input", command["worker"])) as file:
-            file.write(feed.encode((node.workerinput, changes), {}))
+            file.write(feed.encode((node.workerinput, changes, command["has_other_env"]), {}))
         self._call(config, "pytest_testnodeready", node=node)
 
     def _replay(self, session: pytest.Session, command: NodeDown) -> None:

@@ -39,6 +39,7 @@ class Membership:
         self._start_up = contextlib.ExitStack()
         self._seen_hooks: set[pluggy.HookImpl] = set()
         self._told_limit = "none"
+        self._changes_due: dict[str, tuple[str | None, str | None]] = {}  # the lead's variables
         self._has_joined = self._is_started = False
         self._is_plain = self._session["limit"] == "one-per-cell"
         self._identity.restrict(variables=not self._is_plain, attributes=True)
@@ -72,6 +73,10 @@ class Membership:
         assert self._config
         if name == "pytest_sessionstart":
             self.review(self._config)
+        elif name in ("pytest_collection", "pytest_runtestloop"):
+            for variable, (before, after) in self._changes_due.items():
+                if after is not None and os.environ.get(variable) == before:
+                    os.environ[variable] = after
         for hook in hooks if name == "pytest_configure" else ():
             if known_plugins.is_unknown(hook):
                 before_more = functools.partial(self._take_session_hook, self._config, hook)
@@ -147,8 +152,11 @@ class Membership:
         conftests = pytest_internals.conftests_of(self._config) if self._config else []
         if not self._link.confirm({"e": "join", "input": own, "conftests": conftests}):
             self._give_way("its cell has stopped")
-        [(given, changes)] = feed.take(feed.path_of(self._link.config, "input"))
+        [(given, changes, has_other_env)] = feed.take(feed.path_of(self._link.config, "input"))
         own.update(given)
+        if has_other_env:  # from which the hooks may derive other values, so they go first
+            self._changes_due = changes
+            return
         for name, (before, after) in changes.items():
             if os.environ.get(name) != before:
                 # Either the group sets it, or a conftest did and should have seen the lead's.
