@@ -180,6 +180,7 @@ class Copies:
         if make_current or hook.get_hookimpls():
             self._phase = "unwatched"
             self._in_all(prepare)
+            self.started = self._threads if self._raised else 0  # no copy has its fixtures yet
             self._phase = "set-up"
         return not self._raised
 
