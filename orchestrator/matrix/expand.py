@@ -83,7 +83,8 @@ def expand(name: str, files: list[Layer]) -> Matrix:
         if identity not in stacks:
             stacks[identity] = _stack(layers)
         if "python" not in row.axes and "environment" not in stacks[identity].settings:
-            if not any(str(row.place or place.at("axes")) in said for said in place.problems):
+            where = (str(row.place or place.at("axes")), ": environment: ")
+            if not any(part in said for said in place.problems for part in where):
                 _ask_for_python(row, place)
         elif cell := _cell(name, row, layers, stacks[identity], place):
             cells.append(cell)

@@ -326,11 +326,30 @@ def test_a_gate_that_asked_for_the_worker_as_it_was_imported_still_closes(projec
 
 def test_a_session_hook_does_not_make_a_group_import_the_others_modules(project):
     project.matrix(TWO_GROUPS)
-    project.write("conftest.py", "def pytest_sessionstart(): pass\ndef pytest_runtestloop(): pass")
+    project.write("conftest.py", "def pytest_sessionstart(): pass")
     for own, other in ("ab", "ba"):
         test = f"def test_{own}(): assert 'test_{other}' not in sys.modules"
         project.write(f"test_{own}.py", f"import sys\n{test}")
-    assert "pytest_runtestloop of conftest.py is not called" in project.run().expect(0).stderr
+    assert len(project.run().expect(0).tests) == 2
+
+
+def test_a_run_loop_of_the_suites_may_refuse_it_but_runs_no_test_twice(project):
+    project.matrix()
+    project.write(
+        "conftest.py",
+        """
+        def pytest_runtestloop(session):
+            if not all(item.function.__doc__ for item in session.items):
+                raise session.Failed("each test needs a docstring")
+            for item in session.items:
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+            return True
+        """,
+    )
+    project.write("test_a.py", PASSING)
+    project.run().expect(1)
+    project.write("test_a.py", "import os\ndef test_a():\n    'Once.'\n    os.mkdir('once')")
+    assert "only up to its first test" in project.run().expect(0).cell["notices"][1]
 
 
 def test_the_lead_passes_over_a_conftest_that_needs_another_groups_variables(project):

@@ -27,6 +27,10 @@ _PLAIN_HOOKS = (
 _REPORTING_HOOKS = ("pytest_sessionstart", "pytest_sessionfinish", "pytest_terminal_summary")
 
 
+class _TakenOver(BaseException):
+    """Unwinds a run loop of the suite's that is about to run a test."""
+
+
 class Membership:
     """Gives the worker its identity, tells the supervisor the suite's needs, and joins the lead."""
 
@@ -108,17 +112,33 @@ class Membership:
                     if name not in _PLAIN_HOOKS:
                         config.pluginmanager.register(HooksOf(ShownToTests(self._identity)))
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Let the suite's own loops check what they like. Ours takes over at their first test."""
+
+        def take_over(name: str, *_: object) -> None:
+            if name.startswith("pytest_runtest_"):
+                raise _TakenOver
+
+        for hook in reversed(list(unknown_hooks(session.config, ["pytest_runtestloop"]))):
+            if not (hook.wrapper or hook.hookwrapper):
+                self._link.notice(
+                    f"{self._needs.name_of(hook)} is followed only up to its first test"
+                )
+                undo = session.config.pluginmanager.add_hookcall_monitoring(
+                    take_over, lambda *_: None
+                )
+                with contextlib.ExitStack() as stack, contextlib.suppress(_TakenOver):
+                    stack.callback(undo)
+                    hook.function(*[session][: len(hook.argnames)])
+        return (yield)
+
     def finish_start_up(self) -> None:
         self._start_up.close()
         self._is_started = True
         self._may_stay()
         # In a plain pytest, only the known plugins of a lead need the attributes.
         self._identity.restrict(variables=True, attributes=self._has_joined or not self._is_plain)
-        for hook in unknown_hooks(self._config, ["pytest_runtestloop"]) if self._config else ():
-            if not (hook.wrapper or hook.hookwrapper):
-                self._link.notice(
-                    f"{self._needs.name_of(hook)} is not called: workers have their own"
-                )
         if not self._needs.plain_hook and (notice := self._needs.notice()):
             self._link.notice(notice)
 
