@@ -81,8 +81,13 @@ def _thinly_threaded(cell: Cell) -> Iterator[str]:
             if not test.get("ended_early")
         ]
         threaded = sum(test["threads"] > 1 for test in ran)
-        # Only a threaded group gives reasons.
         reasons = Counter(filter(None, (test.get("single_thread_reason") for test in ran)))
+        if threaded or reasons:  # only a threaded group gives reasons, but one shard may not be
+            reasons["its job had one thread"] = sum(
+                test["threads"] == 1 and test["outcome"] not in FAILING
+                for test in ran
+                if "single_thread_reason" not in test
+            )
         total = threaded + reasons.total()
         if 100 * threaded < round(float(least[:-1]) * total, 6):
             [(reason, count)] = reasons.most_common(1) or [("", 0)]

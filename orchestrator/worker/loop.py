@@ -191,8 +191,12 @@ class Loop:
                     deciding = teardown.deciding_late(following, lambda: self._is_the_end(began))
             else:
                 following = batch[index + 1][1]
+            # Only a module that workers share has a budget. Any other stays whole and in order.
+            must_stay = "budget" not in command and bool(
+                self._ran and self._ran[-1].path == item.path
+            )
             with deciding:
-                result = self._run_test(test_id, item, following)
+                result = self._run_test(test_id, item, following, must_stay)
             _stop_if_told(session)
             if result is None:
                 return self._leave_void_test(session)
@@ -216,6 +220,7 @@ class Loop:
         return "a test's threads were stuck" if self.has_stuck_threads else None
 
     def _is_the_end(self, batch_began: float) -> bool:
+        """Whether no test will follow this batch. After a slow batch, the supervisor is asked."""
         is_stale = Real.clock() - batch_began > _STALE_SECONDS
         if is_stale and not (self._is_torn_down or self._link.is_in_forked_child):
             self._is_torn_down = not self._link.confirm({"e": "peek"})
@@ -225,9 +230,12 @@ class Loop:
         return count >= (self._worker["max_tests"] or math.inf)
 
     def _run_test(
-        self, test_id: str, item: pytest.Item, following: pytest.Item | None
+        self, test_id: str, item: pytest.Item, following: pytest.Item | None, must_stay: bool
     ) -> Result | None:
-        """Run a test and report it. Returns None if it has to run again without copies."""
+        """Run a test and report it. Returns None if it has to run again without copies.
+
+        One that `must_stay`, for what earlier tests left in this process, runs again at once.
+        """
         self._known_failures.test_id = test_id
         self._options.running = item, self._groups[test_id]
         self._warned.clear()
@@ -240,6 +248,8 @@ class Loop:
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         attempts, account = self._results.take(item), self._threads.end(item)
         if account and account["is_void"]:
+            if must_stay and not self.has_stuck_threads:
+                return self._run_test(test_id, item, following, must_stay=False)
             self._link.emit({"e": "once", "id": test_id, "reason": account["why_alone"]})
             return None
         self._last = test_id, item

@@ -56,7 +56,7 @@ def deciding_late(stand_in: pytest.Item, is_last: Callable[[], bool]) -> Iterato
 def finish_teardown(
     item: pytest.Item, following: pytest.Item | None
 ) -> tuple[pytest.CallInfo[None], pytest.TestReport] | None:
-    """Do what a stand-in put off. As in pytest it is the last test's, and hooks see it so."""
+    """Tear down the fixtures that were kept for an unknown next test, as part of `item`."""
     session = item.session
     if following is not None and not pytest_internals.has_teardown_before(session, following):
         pytest_internals.tear_down(session, following)

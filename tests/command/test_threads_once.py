@@ -17,6 +17,7 @@ ONCE = """
     import contextlib, io, math, os, signal, threading, unittest, pytest
     from unittest.mock import patch
     import helpers, library
+    pytest_plugins = "helpers"
 
     RUNS = []
     MEETING = threading.Barrier(4)
@@ -69,7 +70,8 @@ ONCE = """
         os.chdir(".")
 
     def test_race_before_the_clean_up(thread_index):
-        try: assert thread_index != 2, "a real race"
+        try:
+            if thread_index == 2: raise KeyError("a real race")
         finally: os.chdir(".")
 
     def test_library_signal(): library.listen()
@@ -86,9 +88,8 @@ def test_a_test_that_changes_the_process_runs_once_and_a_library_is_not_excused(
     project, fixtures, version
 ):
     settings = f'fixtures = "{fixtures}"\ndeps = ["pytest=={version}.*", "pytest-asyncio"]'
-    project.matrix(f'{settings}\nafter-failure = "continue"', FREE_THREADED)
-    project.write("pytest.ini", "[pytest]\npythonpath = .")
-    project.write("library.py", LIBRARY)
+    project.matrix(f'{settings}\nafter-failure = "continue"\nsplit = "test"', FREE_THREADED)
+    project.write("tests/library.py", LIBRARY)  # the name of its folder excuses nothing
     project.write("tests/helpers.py", HELPERS)
     project.write("tests/test_a.py", ONCE)
     result = project.run("-j1").expect(1)
@@ -125,8 +126,13 @@ def test_a_test_that_changes_the_process_runs_once_and_a_library_is_not_excused(
     assert (exits, result.problems) == (["copies were stopped"] * 3 + ["finished"], "")
 
 
-def test_stopped_copies_hide_no_failure_of_a_wider_fixture_and_exec_runs_them_once(project):
-    project.matrix(f"{PER_THREAD}threads = 4")
+@pytest.mark.parametrize(
+    ("split", "last_user"), [("module", "test_moves"), ("test", "test_leaves")]
+)
+def test_stopped_copies_hide_no_failure_of_a_wider_fixture_and_exec_runs_them_once(
+    project, split, last_user
+):
+    project.matrix(f'{PER_THREAD}threads = 4\nsplit = "{split}"')
     project.write(
         "test_a.py",
         """
@@ -139,9 +145,72 @@ def test_stopped_copies_hide_no_failure_of_a_wider_fixture_and_exec_runs_them_on
         def test_moves(ledger): os.chdir(".")
         """,
     )
-    assert project.run().expect(1).outcomes == {"test_leaves": "error", "test_moves": "passed"}
+    outcomes = project.run("-j1").expect(1).outcomes
+    assert outcomes == {"test_leaves": "passed", "test_moves": "passed", last_user: "error"}
     outside = project.cli("exec", f"m-py{PYTHON}-parallel", "--", "pytest", "-k", "moves")
     assert "1 passed" in outside.expect(0).stdout
+
+
+IN_ORDER = """
+    import os, threading, pytest
+    import selfplugged
+
+    SEEN, LOCK, MEETING = set(), threading.Lock(), threading.Barrier(4)
+
+    def test_first(): SEEN.add("first")
+    def test_needs_the_first(): os.chdir("."); assert "first" in SEEN
+    def test_spoilt_by_the_first(): os.chdir("."); assert "first" not in SEEN
+
+    def test_cleans_its_own_folder(tmp_path):
+        before = os.getcwd()
+        try:
+            os.chdir(tmp_path)
+            open("data.txt", "w").close()
+        finally:
+            os.remove("data.txt")
+            os.chdir(before)
+
+    def test_some_copies(thread_index):
+        if thread_index % 2: os.environ["ODD"] = "1"
+        MEETING.wait(60)
+
+    def test_in_turn():
+        assert LOCK.acquire(timeout=60)
+        os.environ["IN_TURN"] = "1"
+        LOCK.release()
+
+    def test_library_that_is_a_plugin(): selfplugged.remember("1")
+    def test_fixture_of_a_plugin(zone): assert os.path.exists("data.txt")
+"""
+SELF_PLUGGED = """
+    import os, pytest
+    def remember(value): os.environ["REMEMBERED"] = value
+    @pytest.fixture
+    def zone(): os.environ["ZONE"] = "UTC"
+"""
+
+
+def test_a_stop_loses_no_state_and_no_file_and_leaves_no_copy_waiting(project):
+    project.matrix(f'{PER_THREAD}threads = 4\nafter-failure = "continue"')
+    project.write("pytest.ini", "[pytest]\npythonpath = site")
+    project.write("site/selfplugged.py", SELF_PLUGGED)
+    project.write("site/selfplugged-1.dist-info/METADATA", "Name: selfplugged\nVersion: 1")
+    project.write("site/selfplugged-1.dist-info/entry_points.txt", "[pytest11]\nown = selfplugged")
+    project.write("data.txt", "the user's")
+    project.write("test_a.py", IN_ORDER)
+    tests = project.run("-j1").expect(1).tests
+    assert {name: (test["outcome"], test["threads"]) for name, test in tests.items()} == {
+        "test_first": ("passed", 4),
+        "test_needs_the_first": ("passed", 1),
+        "test_spoilt_by_the_first": ("failed", 1),
+        "test_cleans_its_own_folder": ("passed", 1),
+        "test_some_copies": ("passed", 4),
+        "test_in_turn": ("passed", 4),
+        "test_library_that_is_a_plugin": ("passed", 4),
+        "test_fixture_of_a_plugin": ("passed", 1),
+    }
+    assert "were stopped halfway" in tests["test_spoilt_by_the_first"]["details"]
+    assert (project.root / "data.txt").read_text().strip() == "the user's"
 
 
 HOOKS = """
@@ -336,6 +405,9 @@ def test_min_threaded_names_the_fixture_and_is_judged_over_all_shards(project):
     assert project.run().expect(1).problems == problems
     project.run("--", "-k", "test_c").expect(0)
     project.run("--threads", "1").expect(0)
+    project.write("test_b.py", "def test_c(): pass\ndef test_d(): pass")
+    shards = [project.run("--shard", f"{n}/2", "--threads", str(n)).expect(0).out for n in (1, 2)]
+    assert "threaded 2 of 4 tests" in project.reporting("merge", *shards).expect(1).problems
 
 
 def test_one_worker_shows_output_as_it_comes_and_a_breakpoint_names_the_command(project):

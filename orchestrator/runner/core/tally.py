@@ -21,7 +21,7 @@ class Tally:
         self.planned += tests
 
     def count_failure(self) -> None:
-        """One that is no attempt at a planned test, such as a failed import."""
+        """Count a failure outside the planned tests, such as that of an import."""
         self.failed += 1
 
     def settles(self, group: Group, test_id: str, result: Result, may_retry: bool) -> bool:
@@ -41,7 +41,7 @@ class Tally:
         self._failures.clear()
 
     def note_sanitizer(self, group: Group, missing: str | None) -> None:
-        """One worker that had it is enough: another may have run only pure Python."""
+        """Note whether a worker had its sanitizer. One that did is enough for the group."""
         if missing is None or group.name not in self._sanitizer_missing:
             self._sanitizer_missing[group.name] = missing
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, TypedDict
@@ -16,13 +19,14 @@ from ..cuda import driver
 from ..results import COPY_ERRORS
 from .pool import Pool, Task
 from .sharing import for_iteration, separable_in, shared_by_copies
+from .turns import CLOCK
 from .watch import Change
 
 __tracebackhide__ = True
 
 _SWITCH_SECONDS = 1e-6  # so that copies interleave on a build with the GIL too
 _ALWAYS_SHARED = "no argument, only the globals of the test and of the library"
-_COMPANY_SECONDS = 2  # how long a copy that would change the process waits for the others
+_COMPANY_SECONDS = 2  # the least that a copy waits for the others before it changes the process
 
 
 class Account(TypedDict):
@@ -59,9 +63,11 @@ class Copies:
         self._arrival = threading.Condition()
         self._running: set[int] = set()
         self._changers: set[int] = set()  # copies that have come to a change of the test's own
-        self._owner: int | None = None  # the one that was let through
+        self._has_let_through = False  # such a change, so that no copy is stopped for another
+        self._began = 0.0
+        self._after_call = contextlib.ExitStack()
         self._stopped: dict[int | None, Change] = {}
-        self._library_changes: dict[str, None] = {}
+        self._changes_made: dict[str, None] = {}
         self._why_alone = ""
         self.failed_softly = 0  # copies that only a hook's report fails
         self.started = 0  # copies that have begun
@@ -84,10 +90,10 @@ class Copies:
         return {}
 
     def pass_notes_on(self) -> None:
-        """Let every copy see what hooks have left on the item. Here they share the item."""
+        """Let every copy see what hooks have left on the item. Shared copies already do."""
 
     def twins_that_differ(self, read: Collection[str]) -> list[pytest.Function]:
-        """The twins on which a hook that has `read` these attributes might report otherwise."""
+        """The later copies' items that differ from the first's in an attribute in `read`."""
         return []
 
     @property
@@ -100,13 +106,13 @@ class Copies:
         if self._phase == "unwatched" or (self._pool and self._pool.is_in_forked_child):
             return
         if not change.is_the_tests:
-            self._library_changes[change.text] = None
-        elif change.needs_main_thread:
-            self._stop(change)
-        elif self._phase == "set-up":
+            self._changes_made[f"code outside the tests {change.text}"] = None
+        elif self._phase == "set-up" and not change.needs_main_thread:
             self.go_alone(change.text)
-        elif self._threads > 1 and not self._is_the_only_changer():
+        elif (self._threads > 1 or change.needs_main_thread) and self._must_stop(change):
             self._stop(change)
+        elif self._threads > 1:
+            self._changes_made[f"the test {change.text}"] = None
 
     def see_fixture(self, reason: str) -> None:
         """Deal with a fixture that serves one caller, and that was asked for by name."""
@@ -118,31 +124,42 @@ class Copies:
         else:
             self.see(change)
 
-    def _is_the_only_changer(self) -> bool:
-        """Wait for the other copies, so that none fails from the change before it is stopped.
+    def _must_stop(self, change: Change) -> bool:
+        """Wait for the other copies, and say whether all that still run have come to a change.
 
-        If no other comes, the test has left the change to one copy on purpose.
+        If they have not, some may be waiting for this one, and to stop it would hang the test.
         """
         index = self.index_here()
-        assert index is not None
+        if index is None or index in self._stopped or self._phase == "set-up":
+            return True
+        if sys.exc_info()[1]:  # the change may be in a `finally`, and a stop would drop the failure
+            return False
         with self._arrival:
             self._changers.add(index)
             self._arrival.notify_all()
-            if self._owner is None:
-                self._arrival.wait_for(
-                    lambda: len(self._changers) > 1 or self._running == {index}, _COMPANY_SECONDS
-                )
-            if self._changers == {index} and not self._stopped:
-                self._owner = index
-            return self._owner == index
+            self._arrival.wait_for(
+                lambda: self._running <= self._changers or self._has_let_through or self._stopped,
+                _COMPANY_SECONDS + CLOCK[0]() - self._began,
+            )
+            have_all_come = len(self._changers) > 1 and self._running <= self._changers
+            if self._stopped or change.needs_main_thread:
+                return True
+            self._has_let_through |= not have_all_come
+            self._arrival.notify_all()
+            return not self._has_let_through
 
     def _stop(self, change: Change) -> None:
-        index, on_its_way = self.index_here(), sys.exc_info()[1]
-        is_failing = isinstance(on_its_way, (AssertionError, pytest.fail.Exception))
-        if on_its_way and is_failing and index is not None and index not in self._stopped:
-            self._raised.append((index, on_its_way))  # and the change is in a `finally`
-        self._stopped.setdefault(index, change)
+        with self._arrival:
+            if self._phase == "call" and not self._stopped:
+                self.pool.on_main(self._move_to_empty_folder)
+            self._stopped.setdefault(self.index_here(), change)
         raise OneThreadOnly(change.text)
+
+    def _move_to_empty_folder(self) -> None:
+        """Protect the user's files from a `finally` that counts on a `chdir` that was stopped."""
+        empty = self._after_call.enter_context(tempfile.TemporaryDirectory())
+        self._after_call.callback(os.chdir, os.getcwd())
+        os.chdir(empty)
 
     def go_alone(self, reason: str) -> None:
         """Go on with the first copy alone, while nothing of the test has run twice."""
@@ -197,7 +214,11 @@ class Copies:
     def _run_together(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._run_iterations(test, args, kwargs)
         changes = list(self._stopped.values())
-        if self.is_void and self._owner is None and all(own.is_before_body for own in changes):
+        if (
+            self.is_void
+            and not self._has_let_through
+            and all(own.is_before_body for own in changes)
+        ):
             self._stopped.clear()
             self.go_alone(changes[0].text)
             if not self._stopped:
@@ -214,7 +235,8 @@ class Copies:
                         own = self._arguments(kwargs, index, iteration)
                     finally:
                         start.wait()
-                    self._returned.append(test(*args, **own))
+                    if not self._stopped:
+                        self._returned.append(test(*args, **own))
                 except BaseException as error:
                     self.pool.exit_if_forked(error)
                     if index not in self._stopped:
@@ -226,12 +248,13 @@ class Copies:
 
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._phase = "call"
+        self._phase, self._began = "call", CLOCK[0]()
         try:
             self._in_all(run_copy)
         finally:
             self._phase = "unwatched"
             sys.setswitchinterval(interval)
+            self._after_call.close()
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
         own = for_iteration(kwargs, iteration, f"thread_{index}_iter_{iteration}")
@@ -318,9 +341,9 @@ class Copies:
             account["details"].append(text)
         if stop:
             account["details"].append(f"A copy had failed before the test was stopped: it {stop}.")
-        if changes := list(self._library_changes)[:3]:
+        if changes := list(self._changes_made)[:3]:
             account["details"].append(
-                f"The copies share the process, and code outside the tests {', and '.join(changes)}"
+                f"The copies share the process, and {', and '.join(changes)}"
                 ". If that is meant, mark the test thread_unsafe, or give it threads = 1."
             )
         return account

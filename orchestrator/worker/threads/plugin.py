@@ -28,6 +28,10 @@ __tracebackhide__ = True
 _AS_WRITTEN = pytest.StashKey[Test]()
 _THREADS = pytest.StashKey[int]()  # only where there are several
 _WHY_ONE_THREAD = pytest.StashKey[str]()
+_AFTER_A_STOP = (
+    "Copies of {} were stopped halfway in this process, and may have left something behind. "
+    "The marker thread_unsafe avoids that."
+)
 
 
 class Settings(TypedDict):
@@ -56,6 +60,7 @@ class Threads:
         self.copies: Copies | None = None  # of the running test
         self._reporting: Reporting | None = None
         self._blocking: set[str] = set()  # steps of a set-up that cannot exist twice
+        self._stopped: dict[str, None] = {}  # tests whose copies were stopped in this process
         self._run_parallel: RunParallel
         self.has_stuck_threads = False
 
@@ -235,10 +240,11 @@ class Threads:
             account, self._reporting.account = self._reporting.account, None
         if account and account["is_void"]:
             self.run_once(item, account["why_alone"])
+            self._stopped[item.nodeid] = None
         return account
 
     def plan(self, item: pytest.Item) -> AboutTest:
-        """Settle a test's threads, and return what to say of them if the process dies in it."""
+        """Decide a test's threads, and return what its record must say if the process dies."""
         if self._blocking:
             steps = [*map(turns.fixture_step, getattr(item, "fixturenames", ()))]
             steps.append(turns.setup_of(getattr(item, "cls", None)))
@@ -259,6 +265,8 @@ class Threads:
                 result["ended_early"] = True
         if account and (used := sharing.fixtures_used(item)):
             result["uses"] = used
+        if self._stopped and result["outcome"] in FAILING:
+            result["details"] += "\n\n" + _AFTER_A_STOP.format(", ".join([*self._stopped][-3:]))
         if account and result["outcome"] in FAILING:
             result.update(cast(Result, account["fields"]))
             result["details"] = "\n\n".join([result["details"], *account["details"]])
@@ -301,7 +309,7 @@ class _FirstToSee:
 
 
 class _AroundPhases:
-    """Hooks that cost each test time, so that a group with one thread does without them."""
+    """Runs the copies in each phase. Only a threaded group registers these hooks."""
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads

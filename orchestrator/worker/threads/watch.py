@@ -7,8 +7,7 @@ import inspect
 import os
 import sys
 import unittest.mock  # noqa: F401  (a test may import it only as it runs)
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -66,7 +65,7 @@ class Witness(Protocol):
 
 
 class Watch:
-    """Shows each change to `witness_here()`, which is None outside the threads of copies."""
+    """Tells the running test's copies whenever one of them is about to change the process."""
 
     def __init__(self, config: pytest.Config, witness_here: Callable[[], Witness | None]) -> None:
         self._witness_here = witness_here
@@ -101,35 +100,37 @@ class Watch:
     def _report(self, deed: str) -> None:
         if not (witness := self._witness_here()):
             return
-        is_of_suite = _suite_test(witness.item)
+        suite, installed_plugins = _files_of_suite_and_plugins(witness.item)
         callers = []
         frame: FrameType | None = sys._getframe()
         while frame:
             file = str(frame.f_globals.get("__file__"))  # hypothesis forges the code's own
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in _MIDDLEMEN or internals.acts_on_its_own(frame) or is_of_suite(file):
+            if package not in _MIDDLEMEN or internals.acts_on_its_own(frame) or file in suite:
                 callers.append((file, frame.f_lineno))
             frame = frame.f_back
-        if deed == _PATCHES and not any(is_of_suite(file) for file, _ in callers):
+        is_asked_by_suite = any(file in suite for file, _ in callers)
+        if deed == _PATCHES and not is_asked_by_suite:
             witness.see(Change(f"has a decorator or a plugin that {deed}", is_before_body=True))
         elif callers:
             file, line = callers[0]
             text = f"{deed} at {os.path.basename(file)}:{line}"
-            witness.see(Change(text, is_of_suite(file), needs_main_thread=deed == _SIGNALS))
+            # A library may be its own plugin, so a plugin counts only where pytest has called it.
+            is_the_tests = file in suite or (file in installed_plugins and not is_asked_by_suite)
+            witness.see(Change(text, is_the_tests, needs_main_thread=deed == _SIGNALS))
 
 
 @functools.lru_cache(maxsize=1)
-def _suite_test(item: Any) -> Callable[[str], bool]:
-    """Make the test of whether a file is the suite's own. In doubt a file is the library's."""
-    plugins = item.config.pluginmanager.get_plugins()
-    modules = [vars(plugin) for plugin in plugins if isinstance(plugin, ModuleType)]
-    files = {module.get("__file__") for module in modules if module["__package__"] != "_pytest"}
-    home = inspect.getmodule(item.obj)  # of an inherited test, it is another
-    files |= {str(item.path), getattr(home, "__file__", str(item.path))}
-    start: Path = item.config.invocation_params.dir
-    folders = tuple(
-        f"{folder}{os.sep}"
-        for folder in item.path.parents
-        if folder.name in ("test", "tests") and not start.is_relative_to(folder)
-    )
-    return lambda file: file in files or file.startswith(folders)
+def _files_of_suite_and_plugins(item: Any) -> tuple[set[object], set[object]]:
+    """The files that pytest knows as the suite's own, and those of the installed plugins."""
+    manager = item.config.pluginmanager
+
+    def files(plugins: Iterable[object]) -> set[object]:
+        modules = (vars(plugin) for plugin in plugins if isinstance(plugin, ModuleType))
+        return {module.get("__file__") for module in modules if module["__package__"] != "_pytest"}
+
+    installed = files(plugin for plugin, _ in manager.list_plugin_distinfo())
+    suite = files(manager.get_plugins()) - installed | {str(item.path)}
+    if getattr(item.obj, "__name__", "") == getattr(item, "originalname", None):  # not a wrapper
+        suite |= files([inspect.getmodule(item.obj)])  # of an inherited test, it is another file
+    return suite, installed

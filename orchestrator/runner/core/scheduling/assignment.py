@@ -59,7 +59,8 @@ class Assignment:
     @property
     def needs_its_process(self) -> bool:
         """Whether its tests rely on those before them, and might be skipped in a fresh worker."""
-        return self._is_tied or self.queue.is_held_to_one_worker
+        is_in_mid_script = self.is_scripted and self._has_run_a_test
+        return is_in_mid_script or self._is_tied or self.queue.is_held_to_one_worker
 
     def may_get_more(self, imports_may_bring_more: bool) -> bool:
         """Whether it may be given anything after the batch that it has."""
@@ -135,7 +136,7 @@ class Assignment:
         return Batch(list(self._batch), absent) if taken else None
 
     def failures_until_restart(self, failures: int) -> int | None:
-        """After `failures` in this worker. None for a script, whose point is its one process."""
+        """How many more tests may fail before the worker is replaced. None if it never is."""
         if not self.queue.group.restarts_after_failure or self.is_scripted:
             return None
         return max(0, self.queue.restarts.failures_per_restart - failures)
