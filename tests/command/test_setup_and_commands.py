@@ -145,3 +145,13 @@ def test_a_command_is_one_entry_with_a_timeout_retries_and_clean_up(project):
     chosen = ("--group", "good", "--group", "second_time")
     shards = [project.run("--shard", f"{n}/2", *chosen).expect(0) for n in (1, 2)]
     assert sorted(name for shard in shards for name in shard.outcomes) == ["good", "second_time"]
+
+
+def test_setup_that_had_nothing_to_do_is_not_taken_for_done(project):
+    project.matrix('setup = [{ run = ["python", "make.py"], inputs = ["make.py"] }]')
+    project.write("make.py", "import os\nos.path.exists('made') or open('made', 'w').close()")
+    project.write("test_a.py", "def test_a(): open('made').close()")
+    made = project.write("made")
+    project.run().expect(0)
+    made.unlink()
+    project.run().expect(0)

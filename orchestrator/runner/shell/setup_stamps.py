@@ -114,7 +114,8 @@ class Stamps:
             # A tool such as make leaves alone what it wrote the last time.
             written += earlier["outputs"] if earlier else ()
             outputs = {path: after.get(path) for path in written}
-            is_proved = inputs == self._inputs(index)
+            # If it wrote nothing, as make with nothing to do, its outputs are not known.
+            is_proved = bool(outputs) and inputs == self._inputs(index)
             self._stamps[str(index)] = {"inputs": inputs if is_proved else "", "outputs": outputs}
 
         yield passed
