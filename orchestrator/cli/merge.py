@@ -14,6 +14,7 @@ from orchestrator.matrix.selection import select
 from orchestrator.record.journal import JOURNAL
 from orchestrator.record.merge import Expected, common_commit, merge
 from orchestrator.record.store import Stored, log_of, open_records
+from orchestrator.record.types import results_of
 from orchestrator.record.verdicts import exit_code
 from orchestrator.runner.run import source_of
 
@@ -38,10 +39,7 @@ def _bring_logs(stored: Stored, out: Path) -> None:
         return
     for cell in stored.record["cells"]:
         prefix = f"{round(cell.get('started', 0) * 1e6):x}-"
-        attempts = [
-            attempt for test in cell["tests"] for attempt in (test, *test.get("attempts", []))
-        ]
-        for owner in (*attempts, *cell.get("problems", [])):
+        for owner in (*results_of(cell), *cell.get("problems", [])):
             if "worker" in owner:
                 owner["worker"] = prefix + owner["worker"]
         for worker in cell.get("workers", []):

@@ -25,6 +25,7 @@ from orchestrator.record.types import (
     Result,
     Test,
     Worker,
+    empty_cell,
     module_of,
 )
 from orchestrator.record.verdicts import deciding, settle
@@ -35,13 +36,12 @@ _SUMMARIES_OF_A_SOURCE = 16
 
 
 def _fields(event: Mapping[str, object], *without: str) -> Any:
-    return {key: value for key, value in event.items() if key not in ("e", "cell", *without)}
+    left_out = {"e", "cell", *without}
+    return {key: value for key, value in event.items() if key not in left_out}
 
 
 def _result(source: Mapping[str, object], worker: str | None = None) -> Result:
-    result = cast(
-        Result, {key: value for key, value in source.items() if key not in _NOT_OF_A_RESULT}
-    )
+    result: Result = _fields(source, *_NOT_OF_A_RESULT)
     if worker:
         result["worker"] = worker
     return result
@@ -63,7 +63,7 @@ class _Remarks:
 
 class _CellBuilder:
     def __init__(self, cell_id: str) -> None:
-        self.fields = Cell(id=cell_id, axes={}, verdict="error", facts={}, packages={}, tests=[])
+        self.fields = empty_cell(cell_id)
         self.remarks = _Remarks()
         self.workers: dict[str, Worker] = {}
         self._tests: dict[str, Test] = {}
@@ -143,9 +143,8 @@ class _CellBuilder:
         if event["whole"]:
             texts.clear()
         is_full = len(texts) >= _SUMMARIES_OF_A_SOURCE and event["text"] not in texts
-        texts[f"{event['source']} says more in the workers' logs" if is_full else event["text"]] = (
-            None
-        )
+        text = f"{event['source']} says more in the workers' logs" if is_full else event["text"]
+        texts[text] = None
 
     def add_facts(self, facts: Facts) -> None:
         known = self.fields["facts"]

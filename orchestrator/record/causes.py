@@ -10,13 +10,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.protocol.outcomes import without_colours
-from orchestrator.record.types import FAILING, Cell, Problem, Record, Result, Test, module_of
+from orchestrator.record.types import FAILING, PASSING, Cell, Problem, Record, Result, Test
 
-_PASSING = ("passed", "xpassed")
+K = TypeVar("K")
+V = TypeVar("V")
 
 _PYTEST_FRAME = re.compile(r"^(?!E  )(\S.*?):(\d+):(?: ?| in (\S+)| [\w.]+)$", re.MULTILINE)
 _PYTHON_FRAME = re.compile(r'^ +File "(.+?)", line (\d+),? in (\S+)', re.MULTILINE)
@@ -41,6 +42,14 @@ class Frame(NamedTuple):
     file: str  # the path's last two parts: the rest depends on the machine and the working folder
     line: int
     function: str  # empty in pytest's long style
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    """Collect the values under their keys, both in the order in which they came."""
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def error_line(result: Result) -> str:
@@ -164,7 +173,7 @@ def _with_races_joined(
     One shared global trips another assertion in each test, so their texts have nothing in common.
     """
     tests = [test for cell in record["cells"] for test in cell["tests"]] if groups else []
-    alone = {test["id"] for test in tests if test["outcome"] in _PASSING and test["threads"] == 1}
+    alone = {test["id"] for test in tests if test["outcome"] in PASSING and test["threads"] == 1}
 
     def is_race(group: list[Failure]) -> bool:
         return all("failed_copies" in test for _, test in group) and any(
@@ -213,9 +222,7 @@ def group_alike(all_failures: Iterable[Failure]) -> list[list[Failure]]:
     for position, failure in enumerate(listed):
         for signature in signatures(failure.test):
             leaders[leader(position)] = leader(first_with.setdefault(signature, position))
-    groups: dict[int, list[Failure]] = {}
-    for position, failure in enumerate(listed):
-        groups.setdefault(leader(position), []).append(failure)
+    groups = grouped((leader(position), failure) for position, failure in enumerate(listed))
     return sorted(groups.values(), key=len, reverse=True)
 
 
@@ -238,7 +245,7 @@ def axis_followed(red: Collection[Cell], green: Collection[Cell]) -> str | None:
 
 def _what_passed(cell: Cell) -> set[str]:
     """The ids of the tests that passed, and of their modules, which can be entries too."""
-    ids = {test["id"] for test in cell["tests"] if test["outcome"] in _PASSING}
+    ids = {test["id"] for test in cell["tests"] if test["outcome"] in PASSING}
     return ids | set(map(module_of, ids))
 
 
@@ -248,8 +255,8 @@ def _problem_causes(record: Record) -> list[Cause]:
         for problem in cell.get("problems", []):
             alike.setdefault(problem_signature(problem), (problem, {}))[1][cell["id"]] = cell
     found = []
+    green = [cell for cell in record["cells"] if not cell.get("problems")]
     for problem, red in alike.values():
-        green = [cell for cell in record["cells"] if not cell.get("problems")]
         # A lost job says nothing about its axes.
         follows = None if problem["kind"] == "missing" else axis_followed(red.values(), green)
         found.append(Cause(problem["message"], list(red.values()), follows, [], problem))

@@ -39,7 +39,7 @@ def commit_changes(old: Record, new: Record) -> list[Difference]:
 
 
 def package_changes(old: Cell, new: Cell) -> list[Difference]:
-    """The packages that differ. None do if either cell was never installed."""
+    """List the packages that differ, or nothing if either cell was never installed."""
     if not old["packages"] or not new["packages"]:
         return []
     return _differences("package", _packages(old), _packages(new))
@@ -51,15 +51,11 @@ def _packages(cell: Cell) -> dict[str, str]:
 
 
 def cell_changes(old: Cell, new: Cell) -> list[Difference]:
-    """All that both cells have recorded and that differs."""
+    """List what differs between two cells, among the things that both have recorded."""
     found = _differences("measured", old["facts"], new["facts"])
     found += _differences("build", old.get("builds", {}), new.get("builds", {}))
     # What only one side has measured or built says nothing of the other.
-    found = [
-        difference
-        for difference in found
-        if difference.old is not None and difference.new is not None
-    ]
+    found = [change for change in found if None not in (change.old, change.new)]
     found += package_changes(old, new)
     if "settings" in old and "settings" in new:
         found += _differences("setting", _settings(old), _settings(new))

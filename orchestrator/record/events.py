@@ -23,9 +23,6 @@ class CellFields(CellDetails):
     e: Literal["set"]
     axes: NotRequired[dict[str, str]]
     packages: NotRequired[dict[str, str]]
-    conda_packages: NotRequired[dict[str, str]]
-    layer: NotRequired[list[str]]
-    run_options: NotRequired[list[str]]
 
 
 class WorkerFields(WorkerDetails):

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.record.causes import error_line
 from orchestrator.record.diff import commit_of
-from orchestrator.record.types import FAILING, Cell, Record, Result
-
-_PASSING = ("passed", "xpassed")
+from orchestrator.record.types import EVER_FAILED, FAILING, PASSING, Cell, Record, Result
 
 
 class Flake(NamedTuple):
@@ -49,7 +47,7 @@ def flakes(records: Sequence[Record]) -> list[Flake]:
         for record in records
         for cell in record["cells"]
         for test in cell["tests"]
-        if test["outcome"] in FAILING or test["outcome"] == "flaky"
+        if test["outcome"] in EVER_FAILED
     }
     runs: dict[tuple[str, str], dict[Hashable, _Run]] = {key: {} for key in ever_failed}
     # A job's own record before a merge of it, which may give it the packages of another job.
@@ -72,12 +70,12 @@ def _runs(record: Record, wanted: set[tuple[str, str]]) -> Iterator[tuple[tuple[
         for test in cell["tests"]:
             if (key := (test["id"], cell["id"])) in wanted:
                 for attempt in test.get("attempts", [test]):
-                    if attempt["outcome"] in FAILING or attempt["outcome"] in _PASSING:
+                    if attempt["outcome"] in FAILING or attempt["outcome"] in PASSING:
                         yield key, _Run(code, cell, attempt)
 
 
 def _flake(test_id: str, cell_id: str, runs: list[_Run]) -> Flake | None:
-    passes = [run for run in runs if run.attempt["outcome"] in _PASSING]
+    passes = [run for run in runs if run.attempt["outcome"] in PASSING]
     can_pass = {run.code for run in passes}
     failures = [run for run in runs if run.attempt["outcome"] in FAILING and run.code in can_pass]
     if not failures:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from orchestrator.errors import UsageError
 from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.outcomes import FAILING
 from orchestrator.record.builder import attempts_of
-from orchestrator.record.types import FAILING, FORMAT, Cell, Problem, Record, Test
+from orchestrator.record.causes import grouped
+from orchestrator.record.types import EVER_FAILED, FORMAT, Cell, Problem, Record, Test, empty_cell
 from orchestrator.record.verdicts import NEVER_RAN, missing_shards, never_ran, settle
 
 T = TypeVar("T")
@@ -41,10 +43,7 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
     """Join records, in any order. A job that ran twice counts as its later run."""
     commit = common_commit(records)
     records = [_with_stop_in_cells(record) for record in records]
-    parts: dict[str, list[Cell]] = {}
-    for record in records:
-        for cell in record["cells"]:
-            parts.setdefault(cell["id"], []).append(cell)
+    parts = grouped((cell["id"], cell) for record in records for cell in record["cells"])
     standing = {cell_id: _not_superseded(cells) for cell_id, cells in sorted(parts.items())}
     kept = {id(cell) for cells in standing.values() for cell in cells}
     live = [record for record in records if any(id(cell) in kept for cell in record["cells"])]
@@ -79,15 +78,12 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
 
 def _recall_failures(cell: Cell, replaced: list[Cell]) -> None:
     """Make a test `flaky` if it failed in a job that a whole later run has replaced."""
-    failed = {test["id"]: test for part in replaced for test in part["tests"] if _has_failed(test)}
+    earlier = (test for part in replaced for test in part["tests"])
+    failed = {test["id"]: test for test in earlier if test["outcome"] in EVER_FAILED}
     cell["tests"] = [
         _flaky(failed[test["id"]], test) if test["id"] in failed and _is_green(test) else test
         for test in cell["tests"]
     ]
-
-
-def _has_failed(test: Test) -> bool:
-    return test["outcome"] in FAILING or test["outcome"] == "flaky"
 
 
 def _is_green(test: Test) -> bool:
@@ -106,7 +102,7 @@ def _flaky(failure: Test, rerun: Test) -> Test:
 
 def _after_rerun(earlier: Test, later: Test) -> Test:
     """The entry of a test that two jobs hold. The later one counts as a retry."""
-    if not _has_failed(earlier) or later["outcome"] in FAILING:
+    if earlier["outcome"] not in EVER_FAILED or later["outcome"] in FAILING:
         return earlier if later["outcome"] == "not-run" else later
     return _flaky(earlier, later) if _is_green(later) and not earlier.get("final") else earlier
 
@@ -142,9 +138,8 @@ def _groups_run(cell: Cell) -> set[str]:
 
 
 def _covers(later: Cell, earlier: Cell) -> bool:
-    has_groups = _groups_run(later) >= _groups_run(earlier) and set(later.get("groups", [])) >= set(
-        earlier.get("groups", [])
-    )
+    selects_all = set(later.get("groups", [])) >= set(earlier.get("groups", []))
+    has_groups = selects_all and _groups_run(later) >= _groups_run(earlier)
     has_shards = not missing_shards(later) or set() < _shards(earlier) <= _shards(later)
     return has_groups and has_shards and not later.get("narrowed")
 
@@ -174,9 +169,7 @@ def _join_fields(whole: Any, parts: Sequence[Any], lists: tuple[str, ...]) -> No
 def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     cell = cast(Cell, {key: value for part in parts for key, value in part.items()})
     _join_fields(cell, parts, _CELL_LISTS)
-    if builds := {
-        name: digest for part in parts for name, digest in part.get("builds", {}).items()
-    }:
+    if builds := dict(build for part in parts for build in part.get("builds", {}).items()):
         cell["builds"] = builds
     cell["facts"] = {name: value for part in parts for name, value in part["facts"].items()}
     if any(part["facts"].get("gil_enabled") for part in parts):
@@ -185,20 +178,16 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     whole = [part for part in parts if not part.get("narrowed")]
     # A group that had no GPU in one job is whole if another job ran all of its part.
     lacking = [part for part in parts if part.get("groups_without_gpu")]
+    without_gpu = cell.pop("groups_without_gpu", [])
     for part in whole:
         if all(not missing_shards(part) or _shards(other) == _shards(part) for other in lacking):
-            left = [
-                name for name in cell.get("groups_without_gpu", []) if name not in _groups_run(part)
-            ]
-            cell.pop("groups_without_gpu", None)
-            if left:
-                cell["groups_without_gpu"] = left
+            without_gpu = [name for name in without_gpu if name not in _groups_run(part)]
+    if without_gpu:
+        cell["groups_without_gpu"] = without_gpu
     tests: dict[str, Test] = {}
     for part in parts:
         for test in part["tests"]:
-            is_made_up_for = test.get("excused") and test["group"] not in cell.get(
-                "groups_without_gpu", []
-            )
+            is_made_up_for = test.get("excused") and test["group"] not in without_gpu
             if not is_made_up_for:
                 earlier = tests.get(test["id"])
                 tests[test["id"]] = _after_rerun(earlier, test) if earlier else test
@@ -211,10 +200,8 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
         cell.pop("shards", None)
     # What an earlier merge found missing may have come since.
     problems = [problem for problem in cell.get("problems", []) if problem["kind"] != "missing"]
-    problems += [
-        Problem(kind="missing", message=gap) for gap in _gaps(cell, whole or parts, expected)
-    ]
-    cell["problems"] = problems
+    gaps = _gaps(cell, whole or parts, expected)
+    cell["problems"] = problems + [Problem(kind="missing", message=gap) for gap in gaps]
     if len({repr(part["packages"]) for part in parts if part["packages"]}) > 1:
         notice = "its jobs installed different package versions; `--locked` prevents that"
         cell["notices"] = _unique([*cell.get("notices", []), notice])
@@ -246,13 +233,6 @@ def _gaps(cell: Cell, parts: list[Cell], expected: Expected | None) -> list[str]
 
 def _absent(cell_id: str, expected: Expected) -> Cell:
     problem = Problem(kind="missing", message="no record of this cell")
-    return Cell(
-        id=cell_id,
-        axes=dict(expected.axes),
-        verdict="error",
-        facts={},
-        packages={},
-        tests=[],
-        problems=[problem],
-        narrowed=True,
-    )
+    cell = empty_cell(cell_id)
+    cell.update({"axes": dict(expected.axes), "problems": [problem], "narrowed": True})
+    return cell

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from orchestrator.record.types import Cell, Record, Result
+from orchestrator.record.types import Record, Result, results_of
 
 _NOTE_ON_COPIES = re.compile(r" \((?:\d+ of \d+ copies failed|[^()]* failed in copy \d+ of \d+)\)$")
 _BLAMED_FIXTURE = re.compile(r"fixture '([^']+)' (?:failed in copy|cannot exist twice)")
@@ -18,16 +18,11 @@ _NO_GPU = re.compile(r"groups .+? did not run: (.+)", re.DOTALL)
 
 def migrate(record: Record) -> None:
     for cell in record["cells"]:
-        add_why_no_gpu(cell)
-        for test in cell["tests"]:
-            for result in (test, *test.get("attempts", [])):
-                _migrate_result(result)
-
-
-def add_why_no_gpu(cell: Cell) -> None:
-    for notice in cell.get("notices", []):
-        if found := _NO_GPU.match(notice):
-            cell.setdefault("why_no_gpu", found[1])
+        for notice in cell.get("notices", []):
+            if found := _NO_GPU.match(notice):
+                cell.setdefault("why_no_gpu", found[1])
+        for result in results_of(cell):
+            _migrate_result(result)
 
 
 def _migrate_result(result: Result) -> None:

@@ -54,16 +54,16 @@ def write_record(record: Record, folder: Path) -> None:
 def open_records(
     paths: list[Path], skip: Path | None = None, may_be_empty: bool = False
 ) -> Iterator[list[Stored]]:
-    """Every record in or below the paths, but for an earlier merge's own in `skip`.
+    """Read every record in or below the paths, except an earlier merge's own in `skip`.
 
     Zips stay unpacked until the block ends.
     """
     with contextlib.ExitStack() as unpacked:
         stored = []
         for path in paths:
-            if not path.exists() and may_be_empty:
-                continue
             if not path.exists():
+                if may_be_empty:
+                    continue
                 raise UsageError(f"{path}: no such file or folder; name a run's --out folder")
             found = list(_find(path, skip and skip.resolve(), unpacked))
             if not found and not may_be_empty:

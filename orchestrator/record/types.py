@@ -14,6 +14,8 @@ from orchestrator.protocol.outcomes import ProblemKind as ProblemKind
 from orchestrator.protocol.outcomes import Result as Result
 
 FORMAT = 1
+PASSING = frozenset(("passed", "xpassed"))
+EVER_FAILED = FAILING | {"flaky"}  # in any attempt
 
 Verdict = Literal["passed", "partial", "error", "failed"]  # from best to worst
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -167,3 +169,12 @@ class RecordDetails(TypedDict, total=False):
 
 class Record(_Record, RecordDetails):
     """A run, or the merge of several."""
+
+
+def empty_cell(cell_id: str, verdict: Verdict = "error") -> Cell:
+    return Cell(id=cell_id, axes={}, verdict=verdict, facts={}, packages={}, tests=[])
+
+
+def results_of(cell: Cell) -> list[Result]:
+    """Every entry of a cell, and each of its attempts."""
+    return [result for test in cell["tests"] for result in (test, *test.get("attempts", []))]

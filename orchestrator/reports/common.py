@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from orchestrator.files import shell_words
 from orchestrator.protocol.ids import TestId
 from orchestrator.protocol.outcomes import without_colours
-from orchestrator.record.causes import failures as failures
 from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test
 from orchestrator.record.verdicts import rate_of
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # GitHub's runner obeys `::name::` at the start of a line, and `##[name]` anywhere in one.
 _RUNNER_COMMAND = re.compile(r"^([^\S\n]*):(?=:.*::)", re.MULTILINE)
 

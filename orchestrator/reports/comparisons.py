@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from orchestrator.record.causes import Failure, error_line, group_alike
+from orchestrator.record.causes import Failure, error_line, group_alike, grouped
 from orchestrator.record.diff import KINDS, Change, Diff, Difference, Kind
 from orchestrator.record.flakiness import Flake
 from orchestrator.record.types import Record, Test
@@ -30,17 +30,14 @@ def _capped(lines: Sequence[str], limit: int | None, indent: str = "  ") -> Iter
 
 def _with_cells(pairs: Iterable[tuple[str, str]], cell_count: int) -> list[str]:
     """List each text of the (cell, text) pairs once, with its cells if the run has several."""
-    cells_of: dict[str, dict[str, None]] = {}
-    for cell, text in pairs:
-        cells_of.setdefault(text, {})[cell] = None
     lines = []
-    for text, cells in cells_of.items():
+    for text, cells in grouped((text, cell) for cell, text in dict.fromkeys(pairs)).items():
         if cell_count < 2 or "" in cells:
             lines.append(text)
         elif len(cells) == cell_count:
             lines.append(f"{text}  in all {cell_count} cells")
         else:
-            lines.append(f"{text}  in {first_few(list(cells), 3)}")
+            lines.append(f"{text}  in {first_few(cells, 3)}")
     return lines
 
 
@@ -70,14 +67,10 @@ def _newly_failing(changes: list[Change], cell_count: int, verbose: bool) -> Ite
 
 
 def _difference(difference: Difference) -> str:
-    name = (
-        difference.name
-        if difference.kind in ("commit", "measured", "package")
-        else f"{difference.kind} {difference.name}"
-    )
-    old, new = (
-        clipped("none" if text is None else text, 60) for text in (difference.old, difference.new)
-    )
+    kind, name, *sides = difference
+    if kind not in ("commit", "measured", "package"):
+        name = f"{kind} {name}"
+    old, new = (clipped("none" if text is None else text, 60) for text in sides)
     return f"{name}: {old} -> {new}"
 
 

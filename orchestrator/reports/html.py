@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.files import writing
 from orchestrator.record.types import Record
-from orchestrator.reports.common import legible
+from orchestrator.reports.common import ENTITIES, legible
 from orchestrator.reports.page import data
 from orchestrator.reports.summary import headline
 
@@ -18,7 +18,6 @@ _SCRIPTS = (
     *("dom", "view", "lists", "record", "filters"),
     *("tests", "causes", "overview", "timeline", "findings", "main"),
 )
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def _read(name: str) -> str:
@@ -42,8 +41,7 @@ def write_html(record: Record, path: Path) -> None:
     style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     # The headline stands in the markup, for viewers that run no script.
     words = {
-        name: legible(text).translate(_ENTITIES)
-        for name, text in headline(record)._asdict().items()
+        name: legible(text).translate(ENTITIES) for name, text in headline(record)._asdict().items()
     }
     before, after = _read("template.html").split("{data}")
     with writing(path) as file:

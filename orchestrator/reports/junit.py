@@ -15,15 +15,14 @@ from pathlib import Path
 from orchestrator.files import writing
 from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import FAILING, Cell, Problem, Record, Test
-from orchestrator.reports.common import failure_text, leak_text, legible
+from orchestrator.reports.common import ENTITIES, failure_text, leak_text, legible
 
 _ELEMENTS = {
     **dict.fromkeys(("skipped", "xfailed", "not-run"), "skipped"),
     **dict.fromkeys(("error", "crashed", "timeout"), "error"),
     "failed": "failure",
 }
-_IN_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_IN_ATTRIBUTE = {**_IN_TEXT, **str.maketrans({'"': "&quot;", "\n": "&#10;", "\t": "&#9;"})}
+_IN_ATTRIBUTE = {**ENTITIES, **str.maketrans({'"': "&quot;", "\n": "&#10;", "\t": "&#9;"})}
 _PLAIN = re.compile(r"[\w ./:\[\]-]*", re.ASCII)
 
 
@@ -34,7 +33,7 @@ def _quoted(value: object) -> str:
 
 def _element(tag: str, text: str = "", **attributes: object) -> str:
     written = "".join(f" {name}={_quoted(value)}" for name, value in attributes.items())
-    return f"<{tag}{written}>{legible(text).translate(_IN_TEXT)}</{tag}>"
+    return f"<{tag}{written}>{legible(text).translate(ENTITIES)}</{tag}>"
 
 
 def _properties(pairs: list[list[str]]) -> str:

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 from orchestrator.errors import UsageError
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.migration import migrate
-from orchestrator.record.types import FORMAT, OUTCOMES, Cell, Outcome, Problem, Record, Test
+from orchestrator.record.types import FORMAT, OUTCOMES, Outcome, Problem, Record, Test, empty_cell
 from orchestrator.reports.junit import junit_names
 
 Names = tuple[str, str]  # a case's `classname` and `name`
@@ -44,7 +44,7 @@ def read_junit(path: Path, ids: dict[Names, str]) -> Record:
         else:
             cases.setdefault(name if is_ours else path.name, []).extend(suite.findall("testcase"))
     for name, own in cases.items():
-        cell = Cell(id=name, axes={}, verdict="passed", facts={}, packages={}, tests=[])
+        cell = empty_cell(name, "passed")
         cell["tests"], cell["problems"] = _tests(own, ids), _problems(own)
         record["cells"].append(cell)
     migrate(record)  # JUnit has no place for the fields

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.files import shell_words
 from orchestrator.protocol.ids import module_of
-from orchestrator.record.causes import Cause, failures
+from orchestrator.record.causes import Cause, failures, grouped
 from orchestrator.record.types import Cell, Record, Test
 from orchestrator.record.verdicts import group_settings, rate_of
 from orchestrator.reports import common
@@ -96,7 +96,7 @@ def outcome_of(cause: Cause) -> str:
 
 
 def command_of(cause: Cause, under_nox: bool = False) -> str:
-    """The command that shows a cause again. Nothing, for a problem of the whole run."""
+    """The command that shows a cause again. It is empty for a problem of the whole run."""
     if cause.failures:
         return common.rerun_command(*cause.failures[0], under_nox)
     return common.rerun_command(cause.cells[0], None, under_nox) if cause.cells else ""
@@ -128,10 +128,11 @@ def threading(record: Record) -> list[str]:
             tests = [test for test in entries if _is_test_that_ran(test)]
             serial = [test for test in tests if test["threads"] < 2]
             threaded += len(tests) - len(serial)
-            has_threads = len(serial) < len(tests) or any(map(_reason_for_one_thread, serial))
+            given = [test.get("single_thread_reason") for test in serial]
+            has_threads = len(serial) < len(tests) or any(given)
             any_has_threads |= has_threads
             usual = "no reason was recorded" if has_threads else _why_one_thread(cell, group)
-            reasons.update(_reason_for_one_thread(test) or usual for test in serial)
+            reasons.update(reason or usual for reason in given)
     if not threaded and not reasons:
         return []
     first = f"threaded: {threaded:,} of {counted(threaded + reasons.total(), 'test')}"
@@ -153,10 +154,6 @@ def _why_one_thread(cell: Cell, group: str) -> str:
     return f"group {group} has one thread"
 
 
-def _reason_for_one_thread(test: Test) -> str:
-    return test.get("single_thread_reason", "")
-
-
 def _is_test_that_ran(test: Test) -> bool:
     if test["outcome"] in ("skipped", "not-run") or common.is_command(test):
         return False
@@ -165,11 +162,8 @@ def _is_test_that_ran(test: Test) -> bool:
 
 def advice(record: Record) -> list[str]:
     """What to change in the matrix: for failures first, and then for time."""
-    cells_with: dict[str, list[str]] = {}
-    for cell in record["cells"]:
-        for sentence in cell.get("advice", []):
-            cells_with.setdefault(sentence, []).append(cell["id"])
-    on_time = [f"{first_few(cells, 1)}: {sentence}" for sentence, cells in cells_with.items()]
+    given = ((text, cell["id"]) for cell in record["cells"] for text in cell.get("advice", []))
+    on_time = [f"{first_few(cells, 1)}: {text}" for text, cells in grouped(given).items()]
     return [*_advice_on_sharing(record), *_advice_on_imports(record), *on_time]
 
 
@@ -242,11 +236,8 @@ def pytest_lines(cell: Cell) -> list[str]:
 
 def from_pytest(record: Record) -> dict[str, list[str]]:
     """Plugins' summaries and the lines of `-r`, each text with the cells that gave it."""
-    cells_with: dict[str, list[str]] = {}
-    for cell in record["cells"]:
-        if lines := pytest_lines(cell):
-            cells_with.setdefault("\n".join(lines), []).append(cell["id"])
-    return cells_with
+    said = ((pytest_lines(cell), cell["id"]) for cell in record["cells"])
+    return grouped(("\n".join(lines), cell) for lines, cell in said if lines)
 
 
 def setup_commands(cells: Iterable[Cell]) -> list[str]:

@@ -171,10 +171,8 @@ def _observations(record: Record, style: Style) -> Iterator[str]:
         yield record["coverage"].rstrip()
     if style.durations is not None:
         least = 0.005 if style.durations_min is None else style.durations_min
-        slow = sorted(
-            (pair for pair in tests if pair[1]["seconds"] >= least),
-            key=lambda pair: -pair[1]["seconds"],
-        )
+        slow = [(cell, test) for cell, test in tests if test["seconds"] >= least]
+        slow.sort(key=lambda pair: -pair[1]["seconds"])
         lines = [f"{test['seconds']:.2f}s {test['id']} in {cell}" for cell, test in slow]
         yield from _listing("slowest durations", lines[: style.durations or None], None)
     for outcome, title in (("flaky", "flaky: passed on retry"), ("xpassed", "xpassed")):

@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orchestrator.files import shell_words
+from orchestrator.protocol.outcomes import FAILING, OUTCOMES
 from orchestrator.record.causes import Cause, causes
 from orchestrator.record.diff import commit_of
-from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test, Worker
+from orchestrator.record.types import EVER_FAILED, Cell, Record, Result, Test, Worker
 from orchestrator.record.verdicts import group_settings, never_ran, rate_of
 from orchestrator.reports import common, summary
 
@@ -23,7 +24,6 @@ _BATCH = 500  # items encoded at once, so that a large record is never in memory
 _COLUMNS = frozenset(
     ("id", "group", "outcome", "message", "worker", "threads", "at", "seconds", "nodeid", "line")
 )
-_WORTH_RERUNNING = FAILING | {"flaky"}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -173,22 +173,16 @@ class _Packer:
             _milliseconds(result["seconds"], 3),  # the timeline adds up many very short tests
         ]
 
-    def _numbered(self, notes: dict[str, str]) -> dict[str, int]:
-        return {name: self.texts[text] for name, text in notes.items() if text}
+    def _notes(self, result: Result, **more: str) -> dict[str, int]:
+        return {name: self.texts[text] for name, text in (_notes(result) | more).items() if text}
 
     def test(self, cell: Cell, test: Test) -> list[Any]:
         row = [self.texts[test["id"]], self.texts[test["group"]], *self._result(test)]
-        is_red = test["outcome"] in _WORTH_RERUNNING
+        is_red = test["outcome"] in EVER_FAILED
         if is_red or not _COLUMNS.issuperset(test):
-            on_failure = _notes_on_failure(cell, test) if is_red else {}
-            row.append(self._numbered({**_notes(test), **on_failure}))
+            row.append(self._notes(test, **(_notes_on_failure(cell, test) if is_red else {})))
             if attempts := test.get("attempts"):
-                row.append(
-                    [
-                        [*self._result(attempt), self._numbered(_notes(attempt))]
-                        for attempt in attempts
-                    ]
-                )
+                row.append([[*self._result(tried), self._notes(tried)] for tried in attempts])
         return row
 
     def _worker(self, worker: Worker) -> dict[str, Any]:
