@@ -21,7 +21,7 @@ from orchestrator.record.types import Record
 from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.common import printable
 from orchestrator.triage import remedies
-from orchestrator.triage.checking import Checker, remarks_on
+from orchestrator.triage.checking import Checker
 from orchestrator.triage.evidence import Bumps, key_of
 from orchestrator.triage.findings import Finding, findings_of, paragraphs
 from orchestrator.triage.investigation import investigate
@@ -52,7 +52,7 @@ def _find(record: Record, runner: TrialRunner, args: argparse.Namespace) -> list
     in_all_cells = {key_of(same[0]): same for same in one_of_each(failures(record))}
     surveyed = survey([same[0] for same in in_all_cells.values()], runner)
     inquiries = investigate(surveyed, record, runner, args.budget, _say)
-    return findings_of(inquiries, in_all_cells, record, str(args.report), runner.bumps)
+    return list(findings_of(inquiries, in_all_cells, record, str(args.report), runner.bumps))
 
 
 def _change(
@@ -61,13 +61,12 @@ def _change(
     """The edits, the failures that checking them found, and what to say about it."""
     try:
         project = load_project(shared.root_here())
-        if not args.apply:
-            edits = list(remedies.edits(findings, project, record))
-            return edits, [], ["--apply writes this change, and checks it"] if edits else []
-        checked = Checker(project, record, runner, str(args.report)).apply(findings)
+        if args.apply:
+            return Checker(project, record, runner, str(args.report)).apply(findings)
+        edits = list(remedies.edits(findings, project, record))
     except UsageError as error:
         return [], [], [f"no change can be proposed: {error}"]
-    return checked.edits, checked.findings, list(remarks_on(checked))
+    return edits, [], ["--apply writes this change, and checks it"] if edits else []
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from orchestrator.matrix import model
 from orchestrator.matrix.project import load_project
 from orchestrator.record.causes import Failure
 from orchestrator.record.types import FAILING, Cell, Record, module_of
+from orchestrator.reports.common import counted, first_few
 from orchestrator.runner.job import Job
 from orchestrator.triage import remedies, survey
 from orchestrator.triage.evidence import Key, is_a_test, key_of
-from orchestrator.triage.findings import Finding, as_table, command_for
+from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Conclusion, Trial
 from orchestrator.triage.matrix_text import Edit
 from orchestrator.triage.trials import NO_TRACEBACKS, TrialRunner
@@ -29,24 +29,11 @@ _MENDABLE = ("threads", "order", "imports")
 _NOTE = "it showed while the change was being checked"
 
 
-class Checked(NamedTuple):
-    """The change as it was written in the end."""
-
-    edits: list[Edit]
-    findings: list[Finding]  # of races that showed only here
-    clean_runs: int  # since the last addition
-    still_failing: list[str]
-
-
 class Checker:
     """Writes the change, runs it, and writes it again with the races that then show."""
 
     def __init__(
-        self,
-        project: model.Project,
-        record: Record,
-        runner: TrialRunner,
-        report: str,
+        self, project: model.Project, record: Record, runner: TrialRunner, report: str
     ) -> None:
         self._before = project
         self._record = record
@@ -62,7 +49,8 @@ class Checker:
         self._recorded_jobs: dict[str, Job] = {}
         self._quick_seconds = min(_QUICK_SUITE_SECONDS, _QUICK_SUITE_SHARE * runner.seconds_left)
 
-    def apply(self, findings: Sequence[Finding]) -> Checked:
+    def apply(self, findings: Sequence[Finding]) -> tuple[list[Edit], list[Finding], list[str]]:
+        """Return the edits as written, the races that showed only here, and what to say."""
         self._findings = {(finding.cell, finding.test): finding for finding in findings}
         # What did not fail again stays in the runs, where it may yet show its race.
         known = {key for key, finding in self._findings.items() if finding.cause != "unreproduced"}
@@ -90,7 +78,8 @@ class Checker:
         shown = (finding for key, finding in self._findings.items() if key not in known)
         new = [finding for finding in shown if finding.cause == "threads" and "::" in finding.test]
         failing = sorted({test for _, test in self._left_out - unmendable})
-        return Checked(self._edits, new, clean_runs, failing)
+        remarks = list(_remarks(self._edits, new, failing, clean_runs)) if self._edits else []
+        return self._edits, new, remarks
 
     def _iterations(self, seconds: float) -> int:
         """As many iterations as leave time for the runs to come."""
@@ -120,17 +109,16 @@ class Checker:
         if not any(test["outcome"] != "not-run" for cell in finished for test in cell["tests"]):
             return None
         self._had_copies = any(test["threads"] > 1 for cell in finished for test in cell["tests"])
+        failed = []
         for cell, now in zip(cells, finished, strict=True):
-            self._groups.update(((cell["id"], test["id"]), test["group"]) for test in now["tests"])
-        return [
-            Failure(cell, test)
-            for cell, now in zip(cells, finished, strict=True)
-            for test in now["tests"]
-            if test["outcome"] in FAILING and is_a_test(test)
-        ]
+            for test in now["tests"]:
+                self._groups[cell["id"], test["id"]] = test["group"]
+                if test["outcome"] in FAILING and is_a_test(test):
+                    failed.append(Failure(cell, test))
+        return failed
 
     def _modules(self, cell: Cell) -> set[str]:
-        """The modules to run: those with a race, or all threaded ones if quick or affected."""
+        """The modules with a finding, and all threaded ones if they are quick or may change."""
         own = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
         modules = {module_of(finding.test) for finding in own if finding.cause in _MENDABLE}
         threaded = [test for test in cell["tests"] if test["threads"] > 1]
@@ -168,13 +156,11 @@ class Checker:
         tests = [survey.unsurveyed(failure, self._runner) for failure in failures]
         same = {"iterations": iterations} if iterations > 1 else {}
         # One thread must run the test as often as all of its copies did.
-        control = (
-            {"iterations": iterations * max(surveyed.copies for surveyed in tests)} if same else {}
-        )
+        in_all = iterations * max(surveyed.copies for surveyed in tests)
+        control = {"iterations": in_all} if same else {}
         survey.try_in_bulk(tests, self._runner, survey.ONE_THREAD, threads=1, **control)
-        survey.try_own_fixtures(
-            [surveyed for surveyed in tests if surveyed.is_suspect], self._runner, **same
-        )
+        suspects = [surveyed for surveyed in tests if surveyed.is_suspect]
+        survey.try_own_fixtures(suspects, self._runner, **same)
         before = dict(self._findings)
         for surveyed in tests:
             key = cell, test = key_of(surveyed.failure)
@@ -208,7 +194,7 @@ class Checker:
             test=subject,
             cause="threads",
             culprits=(),
-            counts=as_table(surveyed.counts),
+            counts=surveyed.counts.by_label,
             command=command_for(self._report, surveyed.failure, conclusion),
             group=recorded["group"],
             shared_fixtures=tuple(test.get("shared_fixtures", ())),
@@ -234,22 +220,16 @@ def _regrouped(recorded: Job, cell: model.Cell) -> Job:
     )
 
 
-def remarks_on(checked: Checked) -> Iterator[str]:
-    if not checked.edits:
-        return
-    for edit in checked.edits:
+def _remarks(
+    edits: list[Edit], racing: list[Finding], still_failing: list[str], clean_runs: int
+) -> Iterator[str]:
+    for edit in edits:
         yield f"wrote {edit.name}"
-    if checked.findings:
-        yield f"the check found {_some([finding.test for finding in checked.findings])} racing too"
-    if checked.still_failing:
-        yield f"the change does not mend {_some(checked.still_failing)}"
-    if checked.clean_runs:
-        runs = "1 run" if checked.clean_runs == 1 else f"{checked.clean_runs} runs"
-        yield f"the change as written showed no further race in {runs}"
+    if racing:
+        yield f"the check found {first_few([finding.test for finding in racing], 3)} racing too"
+    if still_failing:
+        yield f"the change does not mend {first_few(still_failing, 3)}"
+    if clean_runs:
+        yield f"the change as written showed no further race in {counted(clean_runs, 'run')}"
     else:
         yield "the change as written is not checked; raise --budget, or run and triage again"
-
-
-def _some(tests: list[str]) -> str:
-    more = f" and {len(tests) - 3} more" if len(tests) > 3 else ""
-    return ", ".join(tests[:3]) + more

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import Test
+from orchestrator.triage.evidence import function_of
 
 # Of the tests that never failed with copies, broad entries may take this share.
 _MOST_LOST = 0.12
@@ -27,10 +28,6 @@ class Choice(NamedTuple):
     functions: list[str]
     racing: int
     taken: int
-
-
-def _function(test_id: str) -> str:
-    return str(TestId.parse(test_id).function)
 
 
 def _wider_entries(test: Test) -> list[Entry]:
@@ -56,14 +53,14 @@ def choose(
     takes: dict[Entry, set[str]] = defaultdict(set)
     blamed = set()
     for test in copied:
-        function = _function(test["id"])
+        function = function_of(test["id"])
         sizes[function] += 1
         for entry in _wider_entries(test):
             if not barred or (entry.key == "paths" and entry not in barred):
                 takes[entry].add(function)
         if test["id"] in racing and "blamed_fixture" in test:
             blamed.add(Entry("uses", test["blamed_fixture"]))
-    left = dict.fromkeys(map(_function, racing))
+    left = dict.fromkeys(map(function_of, racing))
     innocent = sizes.keys() - left.keys()
     allowance = _MOST_LOST * sum(sizes[function] for function in innocent)
 
@@ -79,7 +76,7 @@ def choose(
         return entry.key == "uses" and len(bad) >= 5 and share >= 2 / 3 and stands_out
 
     def worth(entry: Entry) -> float:
-        """The entries that it saves, less something for the tests that it takes needlessly."""
+        """Score an entry by the narrower ones that it saves, less the tests that it wastes."""
         bad, lost = takes[entry] & left.keys(), takes[entry] & innocent
         share = count(bad) / max(1, count(bad) + count(lost))
         if entry in blamed and bad and not lost:
@@ -94,10 +91,8 @@ def choose(
     # Of two that take the same tests, the first wins: a module before a class before a fixture.
     candidates.sort(key=lambda entry: entry.key)
     while candidates and worth(best := max(candidates, key=worth)):
-        bad, lost = (
-            [function for function in left if function in takes[best]],
-            takes[best] & innocent,
-        )
+        bad = [function for function in left if function in takes[best]]
+        lost = takes[best] & innocent
         chosen.append(Choice(best, bad, count(bad), count(bad) + count(lost)))
         # The other users of a fixture that is the cause have only been lucky, and are no loss.
         allowance = max(0, allowance - count(lost) * (_MOST_LOST if is_the_cause(best) else 1))

@@ -8,9 +8,8 @@ from orchestrator.errors import UsageError
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.ids import TestId
 from orchestrator.record.causes import Failure, axis_followed, failures
-from orchestrator.record.types import FAILING, Cell, Record, Test, module_of
+from orchestrator.record.types import FAILING, PASSING, Cell, Record, Test, module_of
 
-_PASSING = ("passed", "xpassed")
 _OVERLAP_SECONDS = 0.1
 
 Key = tuple[str, str]  # a cell's id and a test's
@@ -20,24 +19,25 @@ def key_of(failure: Failure) -> Key:
     return failure.cell["id"], failure.test["id"]
 
 
-def function_of(failure: Failure) -> str:
-    return str(TestId.parse(failure.test["id"]).function)
+def function_of(test_id: str) -> str:
+    return str(TestId.parse(test_id).function)
 
 
 class Counts:
     """How often a test failed in each experiment, by the experiment's description."""
 
     def __init__(self) -> None:
-        self.by_label: dict[str, tuple[int, int]] = {}
+        self.by_label: dict[str, dict[str, int]] = {}  # as `--json` prints it
 
     def add(self, label: str, failed: int, tried: int = 1) -> None:
-        self.by_label[label] = self.failed(label) + failed, self.tried(label) + tried
+        failed, tried = self.failed(label) + failed, self.tried(label) + tried
+        self.by_label[label] = {"failed": failed, "trials": tried}
 
     def failed(self, *labels: str) -> int:
-        return sum(self.by_label.get(label, (0, 0))[0] for label in labels)
+        return sum(self.by_label.get(label, {}).get("failed", 0) for label in labels)
 
     def tried(self, *labels: str) -> int:
-        return sum(self.by_label.get(label, (0, 0))[1] for label in labels)
+        return sum(self.by_label.get(label, {}).get("trials", 0) for label in labels)
 
     def always_failed(self, *labels: str) -> bool:
         return 0 < self.failed(*labels) == self.tried(*labels)
@@ -64,7 +64,7 @@ def axes_followed(record: Record, test_ids: Iterable[str]) -> dict[str, str | No
     cells: dict[str, tuple[list[Cell], list[Cell]]] = {test_id: ([], []) for test_id in test_ids}
     for cell in record["cells"]:
         for test in cell["tests"]:
-            if test["id"] in cells and test["outcome"] in (*FAILING, *_PASSING):
+            if test["id"] in cells and test["outcome"] in FAILING | PASSING:
                 red, green = cells[test["id"]]
                 (red if test["outcome"] in FAILING else green).append(cell)
     return {test_id: axis_followed(*sides) for test_id, sides in cells.items()}

@@ -10,10 +10,9 @@ from orchestrator.files import shell_words
 from orchestrator.record.causes import Failure
 from orchestrator.record.types import Record
 from orchestrator.triage import evidence, inquiry, survey
-from orchestrator.triage.evidence import Bumps, Counts, Key
+from orchestrator.triage.evidence import Bumps, Key
 from orchestrator.triage.inquiry import CauseName, Conclusion
 from orchestrator.triage.investigation import OpenInquiry
-from orchestrator.triage.survey import Surveyed
 
 _REPEATS_TO_SHOW = {"flaky": 20, "threads": 5, "load": 3}
 
@@ -44,67 +43,41 @@ def findings_of(
     record: Record,
     report: str,
     bumps: Bumps | None,
-) -> list[Finding]:
+) -> Iterator[Finding]:
     """A finding for each failure. `in_all_cells` adds the repeats of those that were surveyed."""
     follows = evidence.axes_followed(record, (test_id for _, test_id in in_all_cells))
-    found = []
     for held in inquiries:
-        conclusion = _with_neighbours(held, record)
+        conclusion, tried = held.conclusion, held.inquiry.counts
+        culprits, is_race, versions = conclusion.culprits, conclusion.cause == "threads", None
+        if conclusion.shown_by.company == "neighbours":
+            beside = evidence.neighbours(record, held.failure.test)
+            longest = [max(tests, key=lambda test: test["seconds"])["id"] for _, tests in beside]
+            culprits = tuple(dict.fromkeys(longest))
+        if bumps and conclusion.cause == "dependency":
+            versions = {name: bumps.change(held.failure.cell, name) for name in culprits}
+        fewest_threads = conclusion.shown_by.threads if is_race and not held.note else None
+        # A rare race passes a few times with any fixtures, so the first of its cluster must agree.
+        is_separable = is_race and held.cluster[0].passes_with_own_fixtures
+        is_separable &= not tried.failed(inquiry.OWN_FIXTURES)
         for surveyed in held.cluster:
-            for failure in in_all_cells[evidence.key_of(surveyed.failure)]:
-                finding = _finding(held, surveyed, failure, conclusion, report, bumps)
-                found.append(finding._replace(follows=follows[finding.test]))
-    return found
-
-
-def _with_neighbours(held: OpenInquiry, record: Record) -> Conclusion:
-    if held.conclusion.shown_by.company != "neighbours":
-        return held.conclusion
-    beside = evidence.neighbours(record, held.failure.test)
-    longest = [max(tests, key=lambda test: test["seconds"])["id"] for _, tests in beside]
-    return held.conclusion._replace(culprits=tuple(dict.fromkeys(longest)))
-
-
-def _finding(
-    held: OpenInquiry,
-    surveyed: Surveyed,
-    failure: Failure,
-    conclusion: Conclusion,
-    report: str,
-    bumps: Bumps | None,
-) -> Finding:
-    cell, test = failure
-    cause, is_race, tried = conclusion.cause, conclusion.cause == "threads", held.inquiry.counts
-    versions = None
-    if bumps and cause == "dependency":
-        versions = {name: bumps.change(held.failure.cell, name) for name in conclusion.culprits}
-    # A race that is rare enough passes a few times with any fixtures, so its cluster must agree.
-    is_separable = all(member.passes_with_own_fixtures for member in (surveyed, held.cluster[0]))
-    return Finding(
-        cell=cell["id"],
-        test=test["id"],
-        cause=cause,
-        culprits=conclusion.culprits,
-        counts=as_table(surveyed.counts) | as_table(tried),
-        command=command_for(report, failure, conclusion),
-        group=test["group"],
-        fewest_threads=conclusion.shown_by.threads if is_race and not held.note else None,
-        shared_fixtures=tuple(test.get("shared_fixtures", ())) if is_race else (),
-        like=None if test is held.failure.test else held.failure.test["id"],
-        note=held.note,
-        passes_with_own_fixtures=is_race
-        and is_separable
-        and not tried.failed(inquiry.OWN_FIXTURES),
-        culprits_race=conclusion.culprits_race,
-        versions=versions,
-    )
-
-
-def as_table(counts: Counts) -> dict[str, dict[str, int]]:
-    return {
-        label: {"failed": failed, "trials": tried}
-        for label, (failed, tried) in counts.by_label.items()
-    }
+            for cell, test in in_all_cells[evidence.key_of(surveyed.failure)]:
+                yield Finding(
+                    cell=cell["id"],
+                    test=test["id"],
+                    cause=conclusion.cause,
+                    culprits=culprits,
+                    counts=surveyed.counts.by_label | tried.by_label,
+                    command=command_for(report, Failure(cell, test), conclusion),
+                    group=test["group"],
+                    follows=follows[test["id"]],
+                    fewest_threads=fewest_threads,
+                    shared_fixtures=tuple(test.get("shared_fixtures", ())) if is_race else (),
+                    like=None if test is held.failure.test else held.failure.test["id"],
+                    note=held.note,
+                    passes_with_own_fixtures=is_separable and surveyed.passes_with_own_fixtures,
+                    culprits_race=conclusion.culprits_race,
+                    versions=versions,
+                )
 
 
 def command_for(report: str, failure: Failure, conclusion: Conclusion) -> str:

@@ -79,7 +79,7 @@ def _described(trial: Trial) -> str:
 
 
 class Inquiry:
-    """Chooses each experiment by those before it. `likeliest` is the answer if time ends now."""
+    """Picks each trial from the results so far. `likeliest` is the answer if time runs out."""
 
     def __init__(self, case: Case) -> None:
         self._case = case
@@ -257,9 +257,10 @@ class Inquiry:
 def _bisect(
     suspects: Sequence[str], trial_with: Callable[[tuple[str, ...]], Trial]
 ) -> Asking[tuple[str, ...]]:
-    """The fewest suspects that still make the test fail, given that all of them do.
+    """Find the fewest suspects that still make the test fail, given that all of them do.
 
-    The last of the shortest start that fails is needed. Keep it, and search before it.
+    Bisect for the shortest prefix that fails. Its last suspect is needed: keep that one, and
+    search again among those before it.
     """
     needed: tuple[str, ...] = ()
     while suspects:

@@ -8,7 +8,6 @@ from orchestrator.errors import CannotRun
 from orchestrator.record.types import Record, module_of
 from orchestrator.runner import replay
 from orchestrator.triage import evidence, survey
-from orchestrator.triage.evidence import function_of
 from orchestrator.triage.inquiry import Case, Inquiry, Trial
 from orchestrator.triage.survey import Cluster, Surveyed
 from orchestrator.triage.trials import Answer, TrialRunner
@@ -98,14 +97,10 @@ def _take_unlike(held: OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
     staying = held.cluster
     if first.seems_a_race and conclusion.cause != "threads":
         # Only the belief in a race had joined its different errors.
-        [staying] = [
-            alike
-            for alike in survey.by_error(held.cluster)
-            if any(member is first for member in alike)
-        ]
+        staying = next(alike for alike in survey.by_error(held.cluster) if first in alike)
     elif first.passed_on_one_thread is False and conclusion.cause not in ("flaky", "load"):
         odd = _odd_functions(held, runner)
-        staying = [member for member in held.cluster if function_of(member.failure) not in odd]
+        staying = [member for member in held.cluster if member.function not in odd]
     kept = {id(member) for member in staying}
     leaving = [member for member in held.cluster if id(member) not in kept]
     held.cluster = [member for member in held.cluster if id(member) in kept]
@@ -119,12 +114,9 @@ def _odd_functions(held: OpenInquiry, runner: TrialRunner) -> set[str]:
     """
     functions: dict[str, Surveyed] = {}
     for member in held.cluster:
-        functions.setdefault(function_of(member.failure), member)
-    others = [member.failure for member in functions.values()][1 : _MOST_CHECKED + 1]
+        functions.setdefault(member.function, member)
+    others = list(functions)[1 : _MOST_CHECKED + 1]
     fails_alone = held.conclusion.shown_by == Trial() and held.conclusion.cause != "unreproduced"
-    answers = runner.run([(failure, Trial()) for failure in others])
-    return {
-        function_of(failure)
-        for failure, failed in zip(others, answers, strict=True)
-        if failed is (not fails_alone)
-    }
+    answers = runner.run([(functions[name].failure, Trial()) for name in others])
+    odd = not fails_alone
+    return {name for name, failed in zip(others, answers, strict=True) if failed is odd}

@@ -21,6 +21,7 @@ from orchestrator.record.types import Record, Test, module_of
 from orchestrator.reports.common import legible
 from orchestrator.triage import entries, matrix_text
 from orchestrator.triage.entries import Choice, Entry
+from orchestrator.triage.evidence import function_of
 from orchestrator.triage.findings import Finding
 from orchestrator.triage.matrix_text import Edit, Move
 
@@ -90,10 +91,7 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
         cell = cells[finding.cell]
         remedy, tests = _BY_CAUSE[finding.cause], [finding.test]
         if finding.culprits_race:
-            remedy, tests = (
-                _ONE_THREAD,
-                [culprit for culprit in finding.culprits if "::" in culprit],
-            )
+            remedy, tests = _ONE_THREAD, [test for test in finding.culprits if "::" in test]
         elif finding.passes_with_own_fixtures:
             remedy = _OWN_FIXTURES
         for test in tests:
@@ -158,22 +156,18 @@ def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -
             gone[origin].update(_taken_by(choices, sharing, recorded))
         else:
             choices = entries.choose([need.test for need in same], [])
-        reasons = {_function(need.test): need.reason for need in reversed(same)}
+        reasons = {function_of(need.test): need.reason for need in reversed(same)}
         lines = [(choice.entry, _reason_for(choice, reasons)) for choice in choices]
         text = matrix_text.with_entries(text, move, lines, cell)
     groups = {
         need.origin.name: None
         for need in sharing
-        if _function(need.test) not in gone.get(need.origin.name, ())
+        if function_of(need.test) not in gone.get(need.origin.name, ())
     }
     threaded = {group.name for cell in matrix.cells for group in cell.groups if group.threads > 1}
     for name in groups:
         text = matrix_text.with_own_fixtures(text, name, matrix.cells, threaded <= groups.keys())
     return text
-
-
-def _function(test_id: str) -> str:
-    return str(TestId.parse(test_id).function)
 
 
 def _as_written(cell: Cell, group: str) -> dict[str, Any]:
@@ -218,7 +212,7 @@ def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> 
         uses = _uses(recorded, need.cell, need.test)
         own = [Entry("paths", path) for path in TestId.parse(need.test).holders()]
         if not chosen.isdisjoint([*own, *(Entry("uses", name) for name in uses)]):
-            yield _function(need.test)
+            yield function_of(need.test)
 
 
 def _reason_for(choice: Choice, reasons: Mapping[str, str]) -> str:

@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from orchestrator.matrix.model import Cell, Group
 from orchestrator.protocol import selectors
-from orchestrator.record.types import FAILING, Record, Test, module_of
+from orchestrator.record.types import EVER_FAILED, Record, Test, module_of
 from orchestrator.reports.common import counted, printable
 from orchestrator.triage.entries import Entry
-
-_RACE_SIGNS = (*FAILING, "flaky")
 
 
 def review(record: Record, cells: Iterable[Cell]) -> Iterator[str]:
@@ -55,7 +53,7 @@ def _by_entry(group: Group, tests: Sequence[Test]) -> Iterator[tuple[Entry, list
 
 
 def _verdict(tests: Sequence[Test], is_partial: bool) -> tuple[str, str]:
-    if failed := sum(test["outcome"] in _RACE_SIGNS for test in tests):
+    if failed := sum(test["outcome"] in EVER_FAILED for test in tests):
         return "still needed", f"{failed:,} of {counted(len(tests), 'test')} failed"
     passed = sum(test["outcome"] == "passed" and test["threads"] > 1 for test in tests)
     if not passed:

@@ -27,6 +27,10 @@ class Surveyed(NamedTuple):
     counts: Counts
 
     @property
+    def function(self) -> str:
+        return function_of(self.failure.test["id"])
+
+    @property
     def passed_on_one_thread(self) -> bool | None:
         return self.counts.never_failed(ONE_THREAD) if self.counts.tried(ONE_THREAD) else None
 
@@ -89,7 +93,7 @@ def _until_they_fail(
 
 
 def _function(member: Surveyed) -> tuple[str, str]:
-    return member.failure.cell["id"], function_of(member.failure)
+    return member.failure.cell["id"], member.function
 
 
 def _not_shown(tests: Sequence[Surveyed], label: str) -> list[Surveyed]:
@@ -124,9 +128,8 @@ def by_error(surveyed: Sequence[Surveyed]) -> list[Cluster]:
     found: dict[Hashable, Cluster] = {}
     for number, alike in enumerate(group_alike(member.failure for member in surveyed)):
         for member in (by_key[key_of(failure)] for failure in alike):
-            found.setdefault((number, member.copies > 1, member.passed_on_one_thread), []).append(
-                member
-            )
+            kind = number, member.copies > 1, member.passed_on_one_thread
+            found.setdefault(kind, []).append(member)
     return list(found.values())
 
 
@@ -138,9 +141,7 @@ def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
     their module. A test that did not fail again joins them only through a fixture or its function.
     """
     raced = [member for member in surveyed if member.seems_a_race]
-    functions = {
-        (name, function_of(member.failure)) for member in raced for name in _fixtures(member)
-    }
+    functions = {(name, member.function) for member in raced for name in _fixtures(member)}
     users = Counter(name for name, _ in functions)
 
     def fixture_of(member: Surveyed) -> str | None:
@@ -148,9 +149,8 @@ def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
         return max(common, key=users.__getitem__, default=None)
 
     def place(member: Surveyed) -> Hashable:
-        return fixture_of(member) or module_of(
-            member.failure.test["id"]
-        ), member.passes_with_own_fixtures
+        where = fixture_of(member) or module_of(member.function)
+        return where, member.passes_with_own_fixtures
 
     joined: dict[Hashable, Cluster] = {}
     homes: dict[Hashable, Cluster] = {}
@@ -162,13 +162,13 @@ def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
         home = joined.setdefault(place(min(shown, key=_rank)), [])
         home += alike
         for member in shown:
-            homes.setdefault(function_of(member.failure), home)
+            homes.setdefault(member.function, home)
             if fixture := fixture_of(member):
                 homes.setdefault(("fixture", fixture), home)
     found = list(joined.values())
     for alike in rest:
         first = alike[0]
-        kin = homes.get(function_of(first.failure)) or homes.get(("fixture", fixture_of(first)))
+        kin = homes.get(first.function) or homes.get(("fixture", fixture_of(first)))
         if kin and first.is_suspect:
             kin += alike
         else:
@@ -177,7 +177,7 @@ def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:
 
 
 def _fixtures(member: Surveyed) -> list[str]:
-    """A test's fixtures, those that it names first: an autouse one is rarely the cause."""
+    """List a test's fixtures with the autouse ones last, since they are rarely the cause."""
     test = member.failure.test
     names = [*test.get("shared_fixtures", ()), *reversed(test.get("uses", []))]
     return [name for name in dict.fromkeys(names) if name != "self"]

@@ -12,7 +12,7 @@ from orchestrator import files
 from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix.model import Group
-from orchestrator.record.causes import Failure, signatures
+from orchestrator.record.causes import Failure, grouped, signatures
 from orchestrator.record.types import FAILING, Cell, Record, Result, Test, module_of
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job, Options, Progress
@@ -101,9 +101,7 @@ class TrialRunner:
 
     def run_together(self, failures: Sequence[Failure], **changes: Any) -> list[bool | None]:
         """Whether each failed, with these changes to its group. None if it did not run."""
-        by_group: dict[tuple[str, str], list[Failure]] = {}
-        for failure in failures:
-            by_group.setdefault((failure.cell["id"], failure.test["group"]), []).append(failure)
+        by_group = grouped(((red.cell["id"], red.test["group"]), red) for red in failures)
         jobs = [self._bulk_job(alike, changes) for alike in by_group.values()]
         failed = {}
         for (name, _), cell in zip(by_group, self.run_jobs(jobs), strict=False):
