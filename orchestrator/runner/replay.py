@@ -31,7 +31,7 @@ _RESOLVED_ALREADY = (
 
 
 def job_of(recorded: types.Cell, root: Path) -> Job:
-    """The cell with nothing to run yet. Today's matrix files play no part."""
+    """Make a job of a recorded cell, with no tests chosen yet. No matrix file is read."""
     if "settings" not in recorded:
         raise UsageError(f"{recorded['id']} never started, so the record cannot repeat it")
     place = Place("the record", recorded["id"], [])
@@ -139,7 +139,7 @@ def before(recorded: types.Cell, test: types.Test) -> list[str]:
 
 
 def scripted(job: Job, test: types.Test, earlier: Sequence[str]) -> Job:
-    """One fresh worker that goes through `earlier` and then the test."""
+    """Narrow a job to one fresh worker that goes through `earlier` and then the test."""
     job = job._replace(groups=(test["group"],))
     if job.cell.group(test["group"]).command:
         return job
@@ -151,7 +151,7 @@ def scripted(job: Job, test: types.Test, earlier: Sequence[str]) -> Job:
 
 
 def whole(job: Job, recorded: types.Cell) -> Job:
-    """Each worker's tests in that worker's order, and then whatever none of them reached."""
+    """Let a job repeat each worker's tests in order, and then run those that none reached."""
     seen: set[str] = set()
     scripts = []
     for worker in sorted(recorded.get("workers", []), key=lambda worker: worker["started"]):

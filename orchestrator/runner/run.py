@@ -115,9 +115,8 @@ def run(
                 journal.add(_description(job, options, spec), job.cell.id)
                 provisioner.provide(job, spec, options, gpus)
             provisioner.start()
-            Supervisor(state, facts, system, inbox, journal, provisioner, listener).run(
-                once_started
-            )
+            supervisor = Supervisor(state, facts, system, inbox, journal, provisioner, listener)
+            supervisor.run(once_started)
     finally:
         for used in (folder, *provisioner.in_use):
             files.release(used)

@@ -32,7 +32,7 @@ class History(NamedTuple):
     def after(
         self, cell: Cell, saw_everything: bool, is_gone: Callable[[str, str], bool]
     ) -> History:
-        """With a run's results. `saw_everything`: what its groups lack now no longer exists."""
+        """Add a run's results. If it `saw_everything`, drop what its groups no longer have."""
         replaced = cell.get("groups", []) if saw_everything else []
         failed = {
             test: group
@@ -54,13 +54,13 @@ class History(NamedTuple):
                 parents += test.get("ran_child", False)
                 seconds += discounted.get(test["id"], test["seconds"])
                 modules[module] = ModuleTime(seconds, tests + 1, parents)
-        times = {group: one for group, one in self.times.items() if group not in replaced}
+        times = {group: past for group, past in self.times.items() if group not in replaced}
         times.update({group: {**times.get(group, {}), **new} for group, new in measured.items()})
         return History(times, failed)
 
 
 def _without_context_time(cell: Cell) -> dict[str, float]:
-    """A GPU worker's first test pays for the context, so it counts as its module's next longest."""
+    """Time each GPU worker's first test as its module's next longest, as it made the context."""
     workers = (worker for worker in cell.get("workers", []) if worker.get("gpus"))
     firsts = {test_id for worker in workers for test_id in worker["tests"][:1]}
     longest: dict[str, float] = {}

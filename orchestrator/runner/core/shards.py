@@ -30,7 +30,7 @@ def split(modules: Iterable[str], count: int, seconds: Mapping[str, float]) -> d
 
 
 def fingerprint(assignment: Mapping[str, int]) -> str:
-    """Shards that fit together have the same."""
+    """A digest of a split, by which a merge tells whether shards fit together."""
     return hashlib.sha256(json.dumps(assignment, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -44,7 +44,6 @@ def timings_of(record: Record) -> dict[str, dict[str, float]]:
                 module = module_of(test["id"])
                 own[module] = own.get(module, 0) + test["seconds"]
         timings[cell["id"]] = own
-        timings[""].update(
-            {name: max(time, timings[""].get(name, 0)) for name, time in own.items()}
-        )
+        for module, seconds in own.items():
+            timings[""][module] = max(seconds, timings[""].get(module, 0))
     return timings

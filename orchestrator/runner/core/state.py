@@ -172,11 +172,8 @@ class RunState:
     def _should_yield(self, worker: Worker, blocked: StartRequest) -> bool:
         runs = (run for run in self._cells.values() if run.has_workers)
         groups = [outlook for run in runs for outlook in run.outlooks()]
-        own = next(
-            group
-            for group in groups
-            if (group.cell, group.queue.group) == (worker.cell, worker.group)
-        )
+        place = worker.cell, worker.group
+        own = next(group for group in groups if (group.cell, group.queue.group) == place)
         return self._scheduler.should_yield(own, groups, blocked)
 
     def _close_finished_cells(self) -> None:
@@ -202,10 +199,8 @@ class RunState:
                 continue
             if self._setup_turn:
                 first = self._setup_turn[0]
-                if (
-                    first.plan.setup_turn == run.plan.setup_turn
-                    and first.phase is CellPhase.RUNNING
-                ):
+                is_same_setup = first.plan.setup_turn == run.plan.setup_turn
+                if is_same_setup and first.phase is CellPhase.RUNNING:
                     self._setup_turn.append(run)
                     run.enter(CellPhase.RUNNING)
             elif not any(worker.group.exclusive for worker in self._workers.values()):

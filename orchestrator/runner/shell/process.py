@@ -25,7 +25,7 @@ def events_file(logs: Logs, worker: str) -> Path:
 
 
 def shown_strays(command_lines: list[str], logs: Logs) -> list[str]:
-    """Masked before they are cut, or half a secret would stay."""
+    """Shorten command lines for a report. Masking comes first, or half a secret would stay."""
     return [masked(line, logs.secrets)[:_COMMAND_LINE_SHOWN] for line in command_lines]
 
 
@@ -121,7 +121,7 @@ class WorkerProcess:
         self._system.signal(self._process, kind)
 
     def conclude(self) -> WorkerExited:
-        """After it has exited and its last events have been read."""
+        """Clean up and say how it ended, once it has exited and its last events are read."""
         strays = self._system.end_leftovers(self._name, self._process)
         self._listener.join(0.5)
         self._open_log.close()

@@ -59,7 +59,7 @@ class Supervisor:
         self._once_started: list[Callable[[], None]] = []
 
     def run(self, once_started: Callable[[], None]) -> None:
-        """`once_started` is for slow work that should not hold up the first workers."""
+        """Drive the run to its end. `once_started` is called after the first workers start."""
         self._once_started = [once_started, lambda: self._system.guard(self._logs)]
         try:
             drive(self._state, self)

@@ -33,11 +33,8 @@ class Inventory:
         self._awaited[module, view] = groups
         self._open_chances.update(groups)
 
-    def stop_awaiting(self, module: str, view: str) -> None:
-        self._open_chances.subtract(self._awaited.pop((module, view), ()))
-
     def stop_awaiting_group(self, module: str, group: str) -> None:
-        self.stop_awaiting(module, self.views.get(group, ""))
+        self._open_chances.subtract(self._awaited.pop((module, self.views.get(group, "")), ()))
 
     @property
     def awaits_imports(self) -> bool:
@@ -45,9 +42,6 @@ class Inventory:
 
     def may_bring_tests_for(self, group: str) -> bool:
         return self._open_chances[group] > 0
-
-    def add_commands(self, module: str, commands: dict[str, str]) -> None:
-        self.tests[module] = commands
 
     def ids_as_seen(self, module: str, group: str) -> list[str]:
         """A module's ids as the first worker with this group's `env` found them, if one has."""
@@ -78,7 +72,7 @@ class Inventory:
         return group not in self._running or self.views[group] == view
 
     def _disputed(self, module: str) -> dict[str, str]:
-        """Tests that one view gives to a group whose own view has not taken them."""
+        """Find the tests that belong to a group under another `env`, but not under its own."""
         seen, found = self._as_seen[module], {}
         usual = list(self.views.values())[-1]
         for view, tests in seen.items():
@@ -112,8 +106,8 @@ class Inventory:
     def give_up_on(self, module: str) -> None:
         self.broken.append(module)
         self.has_errors = True
-        for view in self.views.values():
-            self.stop_awaiting(module, view)
+        for group in self.views:
+            self.stop_awaiting_group(module, group)
 
     def lacks(self, test_id: str) -> bool:
         """Whether a test surely does not exist."""

@@ -67,7 +67,7 @@ class Planner:
             for group in self._cell.groups
             if group.command and self.selection.falls_to_this_shard(group.name)
         }
-        self.inventory.add_commands(COMMANDS, commands)
+        self.inventory.tests[COMMANDS] = commands
         if selected := self.selection.among(commands):
             self._note({"e": "planned", "module": COMMANDS, "tests": selected})
         return self._units_of(selected)

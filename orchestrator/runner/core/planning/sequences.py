@@ -10,7 +10,10 @@ from orchestrator.runner.core.scheduling.queue import Unit
 
 
 def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: bool) -> list[Unit]:
-    """A group's selected tests. A tie goes where its first test is, unless all share a worker."""
+    """Cut a group's selected tests into units.
+
+    The tests of an `xdist_group` are one unit, at its first test, unless all share a worker anyway.
+    """
     entries: list[tuple[bool, list[tuple[str, list[str]]]]] = []
     places: dict[tuple[str, str], int] = {}
     for stretch in order["stretches"]:
@@ -52,9 +55,8 @@ def bonds(order: Order) -> dict[str, list[str]]:
     found = {"tests that depend on each other": order["related"]} if order["related"] else {}
     for stretch in order["stretches"]:
         if stretch["tie"]:
-            found.setdefault(f"the tests of xdist_group {stretch['tie']}", []).extend(
-                stretch["tests"]
-            )
+            name = f"the tests of xdist_group {stretch['tie']}"
+            found.setdefault(name, []).extend(stretch["tests"])
     return found
 
 
