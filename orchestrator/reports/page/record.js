@@ -1,4 +1,4 @@
-// The record that data.py packed.
+// The record that html.py packed.
 
 const packed = document.getElementById("data");
 const record = JSON.parse(packed.textContent);
