@@ -21,7 +21,7 @@ from orchestrator.environments.store.manifest import Manifest
 from orchestrator.environments.uv.installer import own_cache
 from orchestrator.errors import OrchestratorError
 from orchestrator.matrix.model import Project, bind
-from orchestrator.matrix.project import load_project
+from orchestrator.matrix.project import project_or_current
 from orchestrator.record.journal import JOURNAL
 
 EXAMPLE = "orchestrator clean --all"
@@ -53,7 +53,7 @@ def _in_the_matrices(project: Project, store: Store) -> tuple[list[EnvironmentSp
 
 
 def execute(args: argparse.Namespace) -> int:
-    project = load_project(Path.cwd())
+    project = project_or_current(Path.cwd())
     root, store = project.root, Store(project.root)
     specs, kept = ([], set()) if args.all else _in_the_matrices(project, store)
     environments = 0

@@ -43,7 +43,10 @@ _KEYS = (
     *("dependency_groups", "deps", "extras", "install_command", "package", "pip_pre", "runner"),
     *("set_env", "tox_root", "uv_resolution", "no_default_groups", *_NOT_CARRIED),
 )
-_SET_BY_TOX = re.compile(r"TOX_\w+|VIRTUAL_ENV|PYTHONIOENCODING|PIP_(USER|DISABLE_PIP_\w+)")
+_SET_BY_TOX = re.compile(  # as NAME=value
+    r"(TOX_(ENV_NAME|ENV_DIR|WORK_DIR|PACKAGE|PARALLEL_ENV)|VIRTUAL_ENV|PIP_(USER|DISABLE_PIP_\w+))=.*"
+    r"|PYTHONIOENCODING=utf-8"
+)
 _PYTHON = re.compile(r"(?:c?python|py)?(?:3(?:\.?(\d+)(?:\.\d+)?(t?))?)?")
 _PACKAGES = {"sdist": "wheel", "sdist-wheel": "wheel", "editable-legacy": "editable"}
 _USUAL_INSTALL = re.compile(
@@ -115,7 +118,10 @@ def _errors(env: Table) -> list[str]:
 def _python_of(env: Table) -> str | None:
     """Return an environment's Python as a value of the python axis, if a cell can have it."""
     spec = env["base_python"][0] if isinstance(env.get("base_python"), list) else "?"
-    if not (found := _PYTHON.fullmatch("py" if os.path.isabs(spec) else spec)):
+    if os.path.isabs(spec):
+        interpreter = interpreters.ask(spec)
+        spec = str(interpreter.python.series) if interpreter else "?"
+    if not (found := _PYTHON.fullmatch(spec)):
         return None
     minor = int(found[1] or sys.version_info.minor)
     return f"3.{minor}{found[2] or ''}" if OLDEST <= minor <= newest_minor() else None
@@ -286,7 +292,7 @@ class Environment:
     def _variables(self) -> Iterator[tuple[str, str]]:
         for name, written in self._config.get("set_env", {}).items():
             value = self._portable(written)
-            if _SET_BY_TOX.fullmatch(name):
+            if _SET_BY_TOX.fullmatch(f"{name}={written}"):
                 continue
             if not value.strip("*") or _MASK in value:
                 self._lose(f"set_env {name}", "it is empty or tox hides it; cells get the caller's")

@@ -136,6 +136,16 @@ def test_tests_that_are_installed_below_keep_their_ids_in_a_layer(project, tmp_p
     assert project.run().expect(0).cell["tests"][0]["id"] == "shipped/test_a.py::test_ok"
 
 
+def test_a_copy_from_the_index_does_not_stand_in_for_a_workspace_member(project, theirs):
+    use(project, theirs, 'package = "none"\ndeps = ["six"]')
+    workspace = '[tool.uv.workspace]\nmembers = ["libs/*"]'
+    project.write("pyproject.toml", f'[project]\nname = "demo"\nversion = "1"\n{workspace}')
+    project.write("libs/six/pyproject.toml", '[project]\nname = "six"\nversion = "1.16.0"')
+    project.write("libs/six/src/six.py", "OURS = True")
+    project.write("test_a.py", "import six\ndef test_a(): assert six.OURS")
+    project.run().expect(0)
+
+
 def test_setup_installs_into_the_layer(project, theirs):
     use(project, theirs, f"[[setup]]\nrun = {json.dumps([uv_path(), 'pip', 'install', 'mdurl'])}")
     project.write("test_a.py", "def test_a(): import mdurl, six")
@@ -216,6 +226,7 @@ def test_with_no_matrix_the_active_environment_runs_and_the_commands_work(projec
     words = shlex.split(printed[printed.index("orchestrator run") :])
     assert project.run(*words[2:]).expect(1).tests["test_alone"]["threads"] == 4
     project.cli("exec", "current-env", "--", "pytest", "test_b.py").expect(0)
+    project.cli("clean").expect(0)
     assert "go after --" in project.run("test_b.py").expect(2).stderr
 
 

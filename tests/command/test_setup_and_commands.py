@@ -155,3 +155,14 @@ def test_setup_that_had_nothing_to_do_is_not_taken_for_done(project):
     project.run().expect(0)
     made.unlink()
     project.run().expect(0)
+
+
+def test_setup_cannot_replace_a_version_that_the_matrix_names(project):
+    from orchestrator.environments.uv.tools import uv_path
+
+    setup = f"setup = [{{ run = {[uv_path(), 'pip', 'install', 'six==1.17.0']} }}]"
+    project.write("test_a.py", "def test_a(): pass")
+    project.matrix(f'deps = ["six==1.16.0"]\n{setup}')
+    assert "after setup, the cell asks for six==1.16.0" in project.run().expect(1).problems
+    project.matrix(f'deps = ["six"]\nconstraints = ["six<1.17"]\n{setup}')
+    assert project.run().expect(0).cell["packages"]["six"] == "1.17.0"

@@ -224,3 +224,14 @@ def test_nothing_to_convert_is_one_error(project, name, text, message):
     project.write(name, text)
     assert message in project.cli("init", "--from", "tox").expect(2).stderr
     assert files_of(project) == {name}
+
+
+def test_a_python_by_its_path_is_asked_and_a_variable_named_after_tox_is_kept(project):
+    project.matrix(python="3.14t")
+    where = project.cli("exec", "m", "--", "python", "-c", "import sys; print(sys.executable)")
+    python = where.expect(0).stdout.strip()
+    (project.root / "matrices/m.toml").unlink()
+    settings = f"base_python = {python}\nsetenv = TOX_MODE = strict\ncommands = pytest"
+    convert(project, f"[tox]\nenv_list = own\n[testenv]\nskip_install = true\n{settings}")
+    matrix = (project.root / "matrices/tests.toml").read_text()
+    assert '"3.14t"' in matrix and 'env.TOX_MODE = "strict"' in matrix

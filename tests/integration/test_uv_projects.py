@@ -283,3 +283,15 @@ def test_pyargs_names_a_package_from_any_cwd(project):
     ):
         project.matrix(f'package = "wheel"\ncwd = "empty"\n{settings}')
         assert list(project.run().expect(0).outcomes.values()) == ["passed"]
+
+
+def test_a_path_in_a_pylock_is_never_taken_from_the_index(project):
+    entry = '[[packages]]\nname = "idna"\ndirectory = {path = "vendor/idna"}'
+    project.write("pylock.toml", f'lock-version = "1.0"\ncreated-by = "pip"\n{entry}')
+    project.write("vendor/idna/pyproject.toml", '[project]\nname = "idna"\nversion = "1"')
+    project.write("vendor/idna/idna.py", "OURS = True")
+    project.write("test_a.py", "import idna\ndef test_a(): assert idna.OURS")
+    project.matrix('lock = "pylock.toml"\ndeps = ["idna"]')
+    assert "has idna from a path; add that path" in project.run().expect(2).stderr
+    project.matrix('lock = "pylock.toml"\ndeps = ["./vendor/idna"]')
+    project.run().expect(0)

@@ -18,10 +18,16 @@ from orchestrator.environments.spec.fingerprints import spec_of
 from orchestrator.environments.spec.recipe import Local, Recipe, locate, normal_name
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings, deciding_in
-from orchestrator.environments.spec.workspace import members_of, name_of, uv_table, workspace_of
+from orchestrator.environments.spec.workspace import (
+    members_of,
+    name_of,
+    placed_by_hand,
+    uv_table,
+    workspace_of,
+)
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.installer import Installer, build_arguments, build_variables
-from orchestrator.environments.uv.outlines import Outlines, placed_by_hand
+from orchestrator.environments.uv.outlines import Outlines
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.files import read_pyproject, read_text, read_toml

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.spec.recipe import Recipe, locate, normal_name
+from orchestrator.environments.spec.requirement_files import requirement_name
 from orchestrator.environments.spec.sources import digest
 from orchestrator.environments.spec.urls import without_credentials
+from orchestrator.environments.spec.workspace import own_names
 from orchestrator.errors import CannotRun
 from orchestrator.matrix.model import Cell, written_in
 
@@ -62,12 +64,19 @@ class Existing(NamedTuple):
         dates = [info.stat().st_mtime_ns for info in infos if info.exists()]
         return digest([self[:6], self.versions, dates, self.conda_packages])
 
-    def meets(self, recipe: Recipe) -> bool:
+    def has_from(self, name: str, tree: Path) -> bool:
+        """Whether its package of that name was installed from that folder."""
+        package = self.packages.get(name)
+        origin = files.read_json_table(package.info / "direct_url.json") if package else {}
+        return str(origin.get("url")).rstrip("/") == tree.as_uri()
+
+    def meets(self, recipe: Recipe, root: Path) -> bool:
         """Whether it plainly holds all of the recipe, so that uv need not even be asked."""
         others = (recipe.local, recipe.file_texts, recipe.dependency_groups, recipe.constraints)
         if any(others) or recipe.project_lock or recipe.refresh or recipe.setup_of:
             return False
-        return all(map(self._has, recipe.specifiers))
+        is_from_index = own_names(root).isdisjoint(map(requirement_name, recipe.specifiers))
+        return is_from_index and all(map(self._has, recipe.specifiers))
 
     def _has(self, requirement: str) -> bool:
         """Whether a plain requirement is met. One with extras, a URL or a marker is left to uv."""

@@ -21,7 +21,12 @@ from orchestrator.environments.spec.requirement_files import normal_name, requir
 from orchestrator.environments.spec.urls import without_credentials
 from orchestrator.environments.spec.uv_program import uv_for
 from orchestrator.environments.spec.uv_settings import UvSettings
-from orchestrator.environments.spec.workspace import workspace_of
+from orchestrator.environments.spec.workspace import (
+    name_of,
+    own_names,
+    placed_by_hand,
+    workspace_of,
+)
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.matrix.files import read_pyproject, read_toml
 from orchestrator.matrix.kinds import Table
@@ -156,6 +161,11 @@ def _compare(recipe: Recipe, lock: ProjectLock, root: Path) -> None:
     for pin in lock.pins(root):
         version = re.findall(r"^[\w.-]+==(\S+)", pin)
         versions.setdefault(requirement_name(pin), []).extend(version)
+    for name in (
+        sorted(set(lock.pins(root)) & versions.keys()) if lock.path.name != "uv.lock" else ()
+    ):
+        if name not in {name_of(root), *own_names(root), *placed_by_hand(recipe)}:
+            raise UsageError(f"{lock.where} has {name} from a path; add that path to `deps`")
     declared = []  # uv has compared these with a lock of its own
     if lock.path.name != "uv.lock" and root in (local.path for local in recipe.local):
         project = read_pyproject(root / "pyproject.toml").get("project", {})

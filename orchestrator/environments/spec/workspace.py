@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from orchestrator.environments.spec.requirement_files import normal_name
+from orchestrator.environments.spec.requirement_files import normal_name, requirement_name
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.kinds import Table
+
+if TYPE_CHECKING:
+    from orchestrator.environments.spec.recipe import Recipe
 
 
 def uv_table(folder: Path) -> Table:
@@ -52,3 +57,18 @@ def lock_beside(root: Path) -> Path | None:
     """Find the project's own lock."""
     candidates = (workspace_of(root)[0] / "uv.lock", root / "pylock.toml")
     return next(filter(Path.is_file, candidates), None)
+
+
+def placed_by_hand(recipe: Recipe) -> set[str]:
+    """Return the packages for which the matrix itself gives a path or a URL."""
+    paths = [local.path for local in (*recipe.local, *recipe.local_in_files)]
+    texts = [text for text in (*recipe.specifiers, *recipe.lines_in_files) if "@" in text]
+    texts += [re.split(r"-\d", path.name)[0] for path in paths if path.is_file()]
+    return {*map(requirement_name, texts), *map(name_of, filter(Path.is_dir, paths))}
+
+
+def own_names(root: Path) -> set[str]:
+    """Return the packages that the project takes from a member or a source, and not the index."""
+    tables = (uv_table(folder) for folder in (workspace_of(root)[0], root))
+    names = {normal_name(name) for table in tables for name in table.get("sources", {})}
+    return names | members_of(root).keys()

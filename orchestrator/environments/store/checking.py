@@ -43,7 +43,7 @@ def check_requirements(
         is_met = wanted.specifier.contains(version, True) if version else text not in named
         if not is_met and (not wanted.marker or wanted.marker.evaluate(markers)):
             raise CannotRun(
-                f"the cell asks for {wanted.name}{wanted.specifier} and got {version or 'none'}; "
-                "look for it in uv's override-dependencies, exclude-dependencies and sources, "
-                "and in UV_OVERRIDE"
+                f"the cell asks for {wanted.name}{wanted.specifier} and got {version or 'none'}",
+                "Look for it in uv's override-dependencies, exclude-dependencies and sources, "
+                "and in UV_OVERRIDE.",
             )

@@ -182,7 +182,7 @@ class Store:
 
     def ready(self, spec: EnvironmentSpec) -> Environment | None:
         """Return the environment if it needs no build. The caller releases it after use."""
-        if spec.recipe.below and spec.recipe.below.meets(spec.recipe):
+        if spec.recipe.below and spec.recipe.below.meets(spec.recipe, self.root):
             return Environment(spec.folder, {}, {}, {}, (), spec.recipe.below, is_needed=False)
         for folder in _with_copies(spec.folder):
             manifest = Manifest.read(folder)

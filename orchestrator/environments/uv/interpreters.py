@@ -49,7 +49,7 @@ def cache_folder() -> Path:
     return Path(named or platformdirs.user_cache_dir("nox-orchestrator")).absolute() / "pythons"
 
 
-def _ask(executable: str | Path) -> Interpreter | None:
+def ask(executable: str | Path) -> Interpreter | None:
     try:
         command = [str(executable), "-I", "-S", "-c", _DESCRIBE_YOURSELF]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
@@ -87,7 +87,7 @@ def _uv_request(request: str) -> str:
 
 
 def find(request: str, tools: Tools) -> Interpreter | None:
-    found = map(_ask, _candidates(request, tools))
+    found = map(ask, _candidates(request, tools))
     return next((python for python in found if python and python.serves(request)), None)
 
 
@@ -100,7 +100,7 @@ def why_no_download(tools: Tools) -> str | None:
 def _named(interpreter: str, request: str, root: Path) -> Interpreter:
     if not (path := locate(interpreter, root)):
         raise CannotRun(f"interpreter: {interpreter} is not here; install it, or correct the key")
-    if not (found := _ask(path)):
+    if not (found := ask(path)):
         raise CannotRun(f"interpreter: {interpreter} does not run as CPython; correct the key")
     if not found.serves(request):
         raise CannotRun(
@@ -144,7 +144,7 @@ def _from_conda_forge(request: str, tools: Tools) -> None:
     python = PythonVersion.parse(request)
     build = python.abi_tag if python.has_two_builds else "cpython"
     with FileLock(f"{prefix}.lock"):
-        if (prefix / _COMPLETE).exists() and _ask(_executable_in(prefix)):
+        if (prefix / _COMPLETE).exists() and ask(_executable_in(prefix)):
             return
         tools.say(f"fetching Python {request} from conda-forge")
         shutil.rmtree(prefix, ignore_errors=True)

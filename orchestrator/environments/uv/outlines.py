@@ -27,7 +27,13 @@ from orchestrator.environments.spec.recipe import (
 from orchestrator.environments.spec.requirement_files import included_file, lines_of
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.environments.spec.uv_settings import with_whole_paths
-from orchestrator.environments.spec.workspace import members_of, name_of, uv_table, workspace_of
+from orchestrator.environments.spec.workspace import (
+    members_of,
+    name_of,
+    placed_by_hand,
+    uv_table,
+    workspace_of,
+)
 from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.kinds import Table
 
@@ -90,14 +96,6 @@ def _sources_and_indexes(
         "index": [*reversed(by_name.values())],
         "workspace": {},
     }
-
-
-def placed_by_hand(recipe: Recipe) -> set[str]:
-    """Return the packages for which the matrix itself gives a path or a URL."""
-    paths = [local.path for local in (*recipe.local, *recipe.local_in_files)]
-    texts = [text for text in (*recipe.specifiers, *recipe.lines_in_files) if "@" in text]
-    texts += [re.split(r"-\d", path.name)[0] for path in paths if path.is_file()]
-    return {*map(requirement_name, texts), *map(name_of, filter(Path.is_dir, paths))}
 
 
 def write_toml(path: Path, table: Table) -> Path:
@@ -298,10 +296,12 @@ class Outlines:
 
     def _members(self, recipe: Recipe) -> list[str]:
         """Return constraints by which a member comes from its folder, whoever asks for it."""
-        below, placed = recipe.below.versions if recipe.below else {}, placed_by_hand(recipe)
+        below, placed = recipe.below, placed_by_hand(recipe)
         return [
-            f"{name}=={below[name]}"
-            if name in below and not any(tree == own.path for own in self.trees.values())
+            f"{name}=={below.versions[name]}"
+            if below
+            and below.has_from(name, tree)
+            and not any(tree == own.path for own in self.trees.values())
             else f"{name} @ {self._outline(Local(tree, editable=True), name).as_uri()}"
             for name, tree in members_of(self._root).items()
             if name not in placed

@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator import files
+from orchestrator.environments.spec import layout
+from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.store.folders import Environment
+from orchestrator.errors import CannotRun
 from orchestrator.matrix.model import SetupStep
 from orchestrator.record.journal import Journal
 from orchestrator.record.types import SetupResult
@@ -82,10 +85,33 @@ class SetupRunner:
         try:
             if self._take_lock(job.cell.id):
                 failure = self._run_steps(job, environment, results)
+                failure = failure or self._check_packages(job, environment)
         except Exception as error:  # the supervisor would wait for ever
             failure = f"setup could not run: {error}"
         if not self._is_over.is_set():
             self._post(lambda: self._report(job.cell.id, results, failure))
+
+    def _check_packages(self, job: Job, environment: Environment) -> str | None:
+        """Record the versions that the commands have changed, and object if the matrix would."""
+        from orchestrator.environments.store.checking import check_requirements
+
+        below = environment.below.versions if environment.below else {}
+        installed = layout.distributions(environment.folder).values()
+        now = below | {package.name: package.version for package in installed}
+        built = below | environment.packages
+        packages = {name: now[name] for name in built if name in now}
+        if packages == built:
+            return None
+        self._post(lambda: self._journal.add({"e": "set", "packages": packages}, job.cell.id))
+        if job.cell.install.lock:
+            changed = min(name for name, _ in built.items() - packages.items())
+            return f"setup changed {changed}, which `lock` holds to {built[changed]}"
+        try:
+            recipe = recipe_for(job.cell, self._root, environment.below)
+            check_requirements(recipe, self._root, environment.folder, now)
+        except CannotRun as error:
+            return f"after setup, {error.messages[0]}"
+        return None
 
     def _take_lock(self, cell_id: str) -> bool:
         from filelock import FileLock, Timeout
