@@ -190,6 +190,44 @@ SELF_PLUGGED = """
 """
 
 
+STAYS_AWAY = """
+    import os, pytest
+
+    @pytest.fixture
+    def tidy():
+        before = os.getcwd()
+        yield
+        os.remove("data.txt")
+        os.chdir(before)
+
+    @pytest.fixture
+    def at_home():
+        yield
+        open("came-home", "a").write("x")
+
+    def test_stays(tidy, tmp_path):
+        os.chdir(tmp_path)
+        open("data.txt", "w").close()
+
+    def test_returns(at_home, tmp_path):
+        before = os.getcwd()
+        try: os.chdir(tmp_path)
+        finally: os.chdir(before)
+
+    def test_afterwards(): assert os.path.exists("data.txt")
+"""
+
+
+@pytest.mark.parametrize(("fixtures", "teardowns"), [("shared", 2), ("per-thread", 3)])
+def test_a_teardown_that_counts_on_a_stopped_chdir_deletes_nothing(project, fixtures, teardowns):
+    project.matrix(f'fixtures = "{fixtures}"\nthreads = 2')
+    project.write("data.txt", "the user's")
+    project.write("test_a.py", STAYS_AWAY)
+    project.run("-j1").expect(0)
+    assert (project.root / "data.txt").read_text().strip() == "the user's"
+    assert (project.root / "came-home").read_text() == "x" * teardowns
+
+
 def test_a_stop_loses_no_state_and_no_file_and_leaves_no_copy_waiting(project):
     project.matrix(f'{PER_THREAD}threads = 4\nafter-failure = "continue"')
     project.write("pytest.ini", "[pytest]\npythonpath = site")

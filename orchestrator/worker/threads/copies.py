@@ -65,7 +65,8 @@ class Copies:
         self._changers: set[int] = set()  # copies that have come to a change of the test's own
         self._has_let_through = False  # such a change, so that no copy is stopped for another
         self._began = 0.0
-        self._after_call = contextlib.ExitStack()
+        self._empty_folder = contextlib.ExitStack()
+        self._away: set[int | None] = set()  # copies stopped at a chdir, with none to come back
         self._stopped: dict[int | None, Change] = {}
         self._changes_made: dict[str, None] = {}
         self._why_alone = ""
@@ -152,13 +153,18 @@ class Copies:
         with self._arrival:
             if self._phase == "call" and not self._stopped:
                 self.pool.on_main(self._move_to_empty_folder)
-            self._stopped.setdefault(self.index_here(), change)
+            index = self.index_here()
+            if change.is_chdir and index in self._stopped:
+                self._away.discard(index)
+            elif change.is_chdir:
+                self._away.add(index)
+            self._stopped.setdefault(index, change)
         raise OneThreadOnly(change.text)
 
     def _move_to_empty_folder(self) -> None:
-        """Protect the user's files from a `finally` that counts on a `chdir` that was stopped."""
-        empty = self._after_call.enter_context(tempfile.TemporaryDirectory())
-        self._after_call.callback(os.chdir, os.getcwd())
+        """Protect the user's files from a clean-up that counts on a `chdir` that was stopped."""
+        empty = self._empty_folder.enter_context(tempfile.TemporaryDirectory())
+        self._empty_folder.callback(os.chdir, os.getcwd())
         os.chdir(empty)
 
     def go_alone(self, reason: str) -> None:
@@ -254,7 +260,8 @@ class Copies:
         finally:
             self._phase = "unwatched"
             sys.setswitchinterval(interval)
-            self._after_call.close()
+            if not self._away:  # or else the teardown, too, expects to be somewhere else
+                self._empty_folder.close()
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
         own = for_iteration(kwargs, iteration, f"thread_{index}_iter_{iteration}")
@@ -312,6 +319,7 @@ class Copies:
 
     def forget(self) -> None:
         """Drop the test's frames and values, since fixtures of wider scope may keep this object."""
+        self._empty_folder.close()
         self._raised, self._returned = [], []
 
     def account(self) -> Account:

@@ -19,9 +19,10 @@ __tracebackhide__ = True
 
 _SIGNALS = "sets a signal handler"
 _PATCHES = "patches an object"
+_MOVES = "changes the working folder"
 _WARNINGS = "swaps the warning filters"
 _AUDIT_EVENTS = {
-    "os.chdir": "changes the working folder",
+    "os.chdir": _MOVES,
     "os.putenv": "changes os.environ",
     "os.unsetenv": "changes os.environ",
     "resource.setrlimit": "changes a resource limit",
@@ -54,6 +55,7 @@ class Change(NamedTuple):
     is_the_tests: bool = True  # and not the library's
     needs_main_thread: bool = False
     is_before_body: bool = False  # a decorator does it, so nothing of the test has run
+    is_chdir: bool = False
 
 
 class Witness(Protocol):
@@ -117,7 +119,11 @@ class Watch:
             text = f"{deed} at {os.path.basename(file)}:{line}"
             # A library may be its own plugin, so a plugin counts only where pytest has called it.
             is_the_tests = file in suite or (file in installed_plugins and not is_asked_by_suite)
-            witness.see(Change(text, is_the_tests, needs_main_thread=deed == _SIGNALS))
+            witness.see(
+                Change(
+                    text, is_the_tests, needs_main_thread=deed == _SIGNALS, is_chdir=deed == _MOVES
+                )
+            )
 
 
 @functools.lru_cache(maxsize=1)
