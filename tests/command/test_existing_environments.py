@@ -149,7 +149,7 @@ def test_a_copy_from_the_index_does_not_stand_in_for_a_workspace_member(project,
 def test_setup_installs_into_the_layer(project, theirs):
     use(project, theirs, f"[[setup]]\nrun = {json.dumps([uv_path(), 'pip', 'install', 'mdurl'])}")
     project.write("test_a.py", "def test_a(): import mdurl, six")
-    project.run().expect(0)
+    project.run(env={"UV_PYTHON": str(theirs), "UV_SYSTEM_PYTHON": "1"}).expect(0)
 
 
 @posix_only

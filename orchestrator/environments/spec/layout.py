@@ -70,7 +70,9 @@ def python_in(folder: Path) -> Path:
 
 def activated(folder: Path, environ: Mapping[str, str], is_layer: bool = False) -> dict[str, str]:
     """Return the variables as the environment's `activate` script would leave them."""
-    active = {name: value for name, value in environ.items() if name != "PYTHONHOME"}
+    # nox, CI jobs and images set the two of uv, which would send `uv pip install` elsewhere.
+    misleading = ("PYTHONHOME", "UV_PYTHON", "UV_SYSTEM_PYTHON")
+    active = {name: value for name, value in environ.items() if name not in misleading}
     active["PATH"] = os.pathsep.join([str(python_in(folder).parent), *os.get_exec_path(environ)])
     active["VIRTUAL_ENV"] = str(folder)
     if is_layer and active.get("PYTHONPATH"):  # through which Nix, for one, gives its packages
