@@ -6,6 +6,7 @@ workflow:
     - when: always
 
 stages:
+  - timings
   - test
   - merge
 
@@ -29,6 +30,27 @@ default:
     - cd "./$ORCHESTRATOR_FOLDER"
     - uv tool install --python '>=3.10' --reinstall-package nox-orchestrator "$ORCHESTRATOR_REQUIREMENT"
 
+timings:
+  stage: timings
+  image: ghcr.io/astral-sh/uv:python3.13-trixie
+  variables:
+    GIT_STRATEGY: none
+  cache:
+    key: orchestrator-timings-08be84df
+    paths:
+      - ".orchestrator/ci/timings"
+    policy: pull
+  before_script:
+    - mkdir -p "./$ORCHESTRATOR_FOLDER"
+    - cd "./$ORCHESTRATOR_FOLDER"
+  script:
+    - |
+      mkdir -p .orchestrator/ci/timings
+      grep -qs '^{"timings":' .orchestrator/ci/timings/timings.json || echo '{"timings": {}}' > .orchestrator/ci/timings/timings.json
+  artifacts:
+    paths:
+      - ".orchestrator/ci/timings"
+
 gpu-ft-py3.14t-cu12:
   stage: test
   tags:
@@ -42,7 +64,7 @@ gpu-ft-py3.14t-cu12:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-ft-py3.14t-cu12
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -63,7 +85,7 @@ gpu-ft-py3.14t-cu13:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-ft-py3.14t-cu13
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -84,7 +106,7 @@ gpu-gil-py3.12-cu12:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.12-cu12
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -105,7 +127,7 @@ gpu-gil-py3.12-cu13:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.12-cu13
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -126,7 +148,7 @@ gpu-gil-py3.14-cu12:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.14-cu12
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -147,7 +169,7 @@ gpu-gil-py3.14-cu13:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.14-cu13
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -168,7 +190,7 @@ gpu-gil-py3.15-cu12:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.15-cu12
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -189,7 +211,7 @@ gpu-gil-py3.15-cu13:
     ORCHESTRATOR_SHARD: "1/1"
     ORCHESTRATOR_ARTIFACT: record-gpu-gil-py3.15-cu13
   script:
-    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+    - orchestrator run $ORCHESTRATOR_CELLS --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
   artifacts:
     when: always
     paths:
@@ -204,8 +226,18 @@ merge:
   variables:
     ORCHESTRATOR_SELECT_1: gpu-ft
     ORCHESTRATOR_SELECT_2: gpu-gil
+  cache:
+    - key: $CI_JOB_NAME_SLUG
+      paths:
+        - ".orchestrator/ci/uv-cache"
+      when: always
+    - key: orchestrator-timings-08be84df
+      paths:
+        - ".orchestrator/ci/timings"
+      policy: push
+      when: always
   script:
-    - orchestrator merge .orchestrator/ci/records --out .orchestrator/ci/merged --allow-failures --expect "$ORCHESTRATOR_SELECT_1" "$ORCHESTRATOR_SELECT_2"
+    - orchestrator merge .orchestrator/ci/records --out .orchestrator/ci/merged --timings .orchestrator/ci/timings/timings.json --allow-failures --expect "$ORCHESTRATOR_SELECT_1" "$ORCHESTRATOR_SELECT_2"
   artifacts:
     when: always
     paths:

@@ -27,6 +27,7 @@ jobs:
     timeout-minutes: 20
     outputs:
       matrix: ${{ steps.plan.outputs.matrix }}
+      timings: timings-attempt${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v7
         with:
@@ -45,6 +46,21 @@ jobs:
           export UV_TOOL_DIR="$RUNNER_TEMP/orchestrator" UV_TOOL_BIN_DIR="$RUNNER_TEMP/orchestrator-bin"
           uv tool install --python '>=3.10' --reinstall-package nox-orchestrator "$ORCHESTRATOR_INSTALL"
           echo "$UV_TOOL_BIN_DIR" >> "$GITHUB_PATH"
+      - uses: actions/cache/restore@v6
+        with:
+          path: ".orchestrator/ci/timings"
+          key: orchestrator-timings-a3bb4491@${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: orchestrator-timings-a3bb4491@
+      - name: Start with no timings if none came
+        run: |
+          mkdir -p .orchestrator/ci/timings
+          grep -qs '^{"timings":' .orchestrator/ci/timings/timings.json || echo '{"timings": {}}' > .orchestrator/ci/timings/timings.json
+      - if: ${{ always() }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: timings-attempt${{ github.run_attempt }}
+          path: ".orchestrator/ci/timings"
+          include-hidden-files: true
       - name: List the jobs
         id: plan
         env:
@@ -91,6 +107,11 @@ jobs:
           export UV_TOOL_DIR="$RUNNER_TEMP/orchestrator" UV_TOOL_BIN_DIR="$RUNNER_TEMP/orchestrator-bin"
           uv tool install --python '>=3.10' --reinstall-package nox-orchestrator "$ORCHESTRATOR_INSTALL"
           echo "$UV_TOOL_BIN_DIR" >> "$GITHUB_PATH"
+      - uses: actions/download-artifact@v8
+        with:
+          pattern: ${{ needs.plan.outputs.timings }}
+          path: ".orchestrator/ci/timings"
+          merge-multiple: true
       - name: Run the cells
         env:
           ORCHESTRATOR_CELLS: ${{ join(matrix.cells, ' ') }}
@@ -98,7 +119,7 @@ jobs:
           ORCHESTRATOR_ARTIFACT: ${{ matrix.artifact }}
         run: |
           read -ra cells <<< "$ORCHESTRATOR_CELLS"
-          orchestrator run "${cells[@]}" --missing-gpu fail --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
+          orchestrator run "${cells[@]}" --missing-gpu fail --timings .orchestrator/ci/timings/timings.json --shard "$ORCHESTRATOR_SHARD" --out ".orchestrator/ci/records/$ORCHESTRATOR_ARTIFACT"
       - if: ${{ always() }}
         uses: actions/upload-artifact@v7
         with:
@@ -135,15 +156,29 @@ jobs:
         with:
           pattern: record-*
           path: ".orchestrator/ci/records"
+      - uses: actions/cache/restore@v6
+        with:
+          path: ".orchestrator/ci/timings"
+          key: orchestrator-timings-a3bb4491@${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: orchestrator-timings-a3bb4491@
+      - name: Start with no timings if none came
+        run: |
+          mkdir -p .orchestrator/ci/timings
+          grep -qs '^{"timings":' .orchestrator/ci/timings/timings.json || echo '{"timings": {}}' > .orchestrator/ci/timings/timings.json
       - name: Merge the records
         env:
           ORCHESTRATOR_SELECT_1: gpu-ft
           ORCHESTRATOR_SELECT_2: gpu-gil
           ORCHESTRATOR_SELECT_3: self
-        run: orchestrator merge .orchestrator/ci/records --out .orchestrator/ci/merged --allow-failures --expect "$ORCHESTRATOR_SELECT_1" "$ORCHESTRATOR_SELECT_2" "$ORCHESTRATOR_SELECT_3"
+        run: orchestrator merge .orchestrator/ci/records --out .orchestrator/ci/merged --timings .orchestrator/ci/timings/timings.json --allow-failures --expect "$ORCHESTRATOR_SELECT_1" "$ORCHESTRATOR_SELECT_2" "$ORCHESTRATOR_SELECT_3"
       - if: ${{ always() }}
         uses: actions/upload-artifact@v7
         with:
           name: report-attempt${{ github.run_attempt }}
           path: ".orchestrator/ci/merged"
           include-hidden-files: true
+      - if: ${{ always() }}
+        uses: actions/cache/save@v6
+        with:
+          path: ".orchestrator/ci/timings"
+          key: orchestrator-timings-a3bb4491@${{ github.run_id }}-${{ github.run_attempt }}

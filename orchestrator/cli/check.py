@@ -19,7 +19,8 @@ from orchestrator.matrix.mistakes import idle_groups
 from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines.jobs import batches_of, ci_settings
+from orchestrator.pipelines.jobs import batches_of
+from orchestrator.pipelines.settings import ci_settings
 from orchestrator.protocol.ids import module_of
 from orchestrator.runner.paths import paths_not_on_disk
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from orchestrator.cli import shared
 from orchestrator.errors import UsageError
+from orchestrator.matrix.placeholders import COMMIT
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands, github
 from orchestrator.pipelines.commands import INSTALL, Pipeline, shell_line
@@ -68,7 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--install", type=_text, metavar="REQUIREMENT", help="how jobs get nox-orchestrator")
     add("--locked", action="store_true", help="jobs install exactly what `lock` pinned")
-    add("--runs-on", action="append", type=_text, metavar="LABEL", help="for plan and merge")
+    add("--runs-on", action="append", type=_text, metavar="LABEL", help="for jobs with no test")
 
     add = parser.add_argument_group("workflow").add_argument
     events = (*_DEFAULT_EVENTS, "merge_group", "workflow_call")
@@ -87,7 +88,7 @@ def execute(args: argparse.Namespace) -> int:
                 raise UsageError(f"--{option} is for `ci {kind}`, not `ci {args.kind}`; drop it")
     project, selection = shared.selection_of(args)
     if args.kind == "github":
-        _print_matrix(selection, args.github_output)
+        _print_matrix(project.root, selection, args.github_output)
         return 0
     text = _generated(project.root, selection, args)
     if args.check:
@@ -103,14 +104,27 @@ def execute(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_matrix(selection: list[Selected], is_step_output: bool) -> None:
+def _commit(root: Path) -> str:
+    """Return the commit under test: the one that GitHub runs for, or else the checkout's."""
+    if re.fullmatch(r"[0-9a-f]+", commit := os.environ.get("GITHUB_SHA", "")):
+        return commit
+    from orchestrator.runner.run import source_of
+
+    if not (source := source_of(root)):
+        raise UsageError("[ci] uses {commit}; run this in a git checkout, or set GITHUB_SHA")
+    return source["commit"]
+
+
+def _print_matrix(root: Path, selection: list[Selected], is_step_output: bool) -> None:
     workflow_slots = os.environ.get(github.SLOTS) if is_step_output else None
     if workflow_slots and workflow_slots != github.slots_of(selection).digest:
         raise UsageError(
-            "ci.download or ci.before now needs other steps than this workflow has; "
+            "ci.download, ci.before or ci.cache now needs other steps than this workflow has; "
             "write it again with the command in its second line"
         )
-    line = json.dumps(github.matrix(selection))
+    line = json.dumps(github.matrix(selection, root))
+    if COMMIT in line:
+        line = line.replace(COMMIT, _commit(root))
     if is_step_output:
         if not (path := os.environ.get("GITHUB_OUTPUT")):
             raise UsageError("GITHUB_OUTPUT is not set; outside GitHub, drop --github-output")
@@ -138,7 +152,7 @@ def _generated(root: Path, selection: list[Selected], args: argparse.Namespace) 
     elif args.kind == "gitlab":
         body = yaml_text.dump(gitlab.child_pipeline(pipeline, selection))
     else:
-        github.matrix(selection)  # what the plan job would refuse is refused now
+        github.matrix(selection, root)  # what the plan job would refuse is refused now
         slots = github.slots_of(selection)
         body = yaml_text.dump(workflow(pipeline, _workflow_options(args), slots))
     if not args.check:

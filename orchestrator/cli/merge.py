@@ -17,6 +17,7 @@ from orchestrator.record.store import Stored, log_of, open_records
 from orchestrator.record.types import results_of
 from orchestrator.record.verdicts import exit_code
 from orchestrator.runner.run import source_of
+from orchestrator.runner.timings import is_timings_file, write_timings
 
 EXAMPLE = "orchestrator merge artifacts --out merged --expect gpu-ft"
 
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     shared.add_where(parser)
     shared.add_verbose(parser)
+    add("--timings", type=Path, metavar="FILE", help="write or update it, for `run --timings`")
     add("--allow-failures", action="store_true", help="exit 0 despite `ci.allow-failure` cells")
 
 
@@ -55,6 +57,8 @@ def execute(args: argparse.Namespace) -> int:
         raise UsageError("--where and --allow-failures apply to --expect; add it")
     if args.out.exists() and not args.out.is_dir():
         raise UsageError(f"--out {args.out}: is a file; name a folder")
+    if args.timings and args.timings.exists() and not is_timings_file(args.timings):
+        raise UsageError(f"--timings {args.timings}: holds something else; name a new file")
     selection = select(load_project(Path.cwd()), args.expect, args.where) if args.expect else []
     expected = {
         selected.cell.id: Expected(selected.cell.axes, selected.groups) for selected in selection
@@ -75,5 +79,7 @@ def execute(args: argparse.Namespace) -> int:
         record["notices"] = [*record.get("notices", []), notice]
     args.out.mkdir(parents=True, exist_ok=True)
     publish(record, args.out, shared.root_here(), {}, verbose=args.verbose > 0)
+    if args.timings:
+        write_timings(args.timings, record)
     allowed = [selected.cell.id for selected in selection if selected.cell.ci.allow_failure]
     return exit_code(record, allowed if args.allow_failures else ())

@@ -20,7 +20,6 @@ from orchestrator.protocol.choices import Fixtures
 from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import FAILING
 from orchestrator.record.verdicts import exit_code
-from orchestrator.runner.core.shards import timings_of
 from orchestrator.runner.history import read_history
 from orchestrator.runner.job import Job, Options
 from orchestrator.runner.run import Finished
@@ -56,7 +55,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the folder for the reports")
     add("--missing-gpu", choices=("fail", "skip"), help="in place of the matrix's setting")
     add("--shard", type=_shard, metavar="I/N", help="run one part of N, from 1")
-    add("--timings", type=Path, metavar="FILE", help="a report.json to balance the shards by")
+    add("--timings", type=Path, metavar="FILE", help="a record, or from `merge --timings`")
     add("--threads", type=shared.positive, metavar="N", help="copies, whatever the matrix says")
     add("--iterations", type=shared.positive, metavar="N", help="runs of each copy, likewise")
     add("--fixtures", choices=get_args(Fixtures), help="whether copies share them, likewise")
@@ -124,9 +123,9 @@ def _options(args: argparse.Namespace) -> Options:
         raise UsageError("--refresh builds anew and --no-build builds nothing; give one of them")
     timings = None
     if args.timings:
-        from orchestrator.record.store import read_one
+        from orchestrator.runner.timings import read_timings
 
-        timings = timings_of(read_one(args.timings))
+        timings = read_timings(args.timings)
     return install_options(args)._replace(
         workers=args.jobs,
         missing_gpu=args.missing_gpu,

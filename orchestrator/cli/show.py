@@ -12,6 +12,7 @@ from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.layers import APPENDED
 from orchestrator.matrix.mistakes import ONLY_FOR_TESTS
 from orchestrator.matrix.model import Cell
+from orchestrator.matrix.placeholders import COMMIT
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import select_one
 
@@ -49,7 +50,8 @@ def execute(args: argparse.Namespace) -> int:
     rows += [(f"axes.{axis} = {json.dumps(value)}", "") for axis, value in cell.axes.items()]
 
     def add(key: _Key, value: Any, origin: str) -> None:
-        rows.append((f"{'.'.join(key)} = {json.dumps(value, ensure_ascii=False)}", origin))
+        text = json.dumps(value, ensure_ascii=False).replace(COMMIT, "{commit}")
+        rows.append((f"{'.'.join(key)} = {text}", origin))
 
     for key, value in _flat(cell.settings).items():
         if key[0] != "groups":

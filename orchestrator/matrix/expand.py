@@ -153,11 +153,12 @@ def _cell(
     matrix: str, row: Row, layers: tuple[Layer, ...], stack: _Stack, place: Place
 ) -> Cell | None:
     settings = dict(stack.settings)
-    values = placeholders.cell_values(row.axes, settings.get("vars", {}))
-    fill = partial(placeholders.fill, values=values)
+    own = placeholders.cell_values(row.axes, settings.get("vars", {}))
     problems_before = len(place.problems)
     for key in stack.templated:
         source = next(layer.place for layer in reversed(layers) if key in layer.table)
+        values = {"commit": placeholders.COMMIT, **own} if key == "ci" else own
+        fill = partial(placeholders.fill, values=values)
         try:
             filled = placeholders.map_strings(settings[key], fill)
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))

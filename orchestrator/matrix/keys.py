@@ -193,6 +193,7 @@ _CI = table_of(
         "allow-failure": FLAG.described("The cell may be red without failing the pipeline."),
         "download": list_of(_DOWNLOAD).described("Artifacts to fetch before a job's tests."),
         "before": list_of(CI_STEP).described("Steps to run before a job's tests."),
+        "cache": PATHS.described("Folders that jobs keep from run to run, such as kernel caches."),
     },
     misplaced=_AT_THE_TOP,
 )

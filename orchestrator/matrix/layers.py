@@ -16,7 +16,7 @@ from orchestrator.matrix.kinds import Place, Table
 # Lists that a later layer adds to, by their dotted keys. All other lists are replaced.
 APPENDED = frozenset(
     {"deps", "requirements", "dependency-groups", "constraints", "pytest-args", "xfail", "setup"}
-    | {"ci.download", "ci.before"}
+    | {"ci.download", "ci.before", "ci.cache"}
 )
 
 

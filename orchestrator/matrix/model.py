@@ -117,6 +117,7 @@ class Ci(NamedTuple):
     allow_failure: bool = False
     download: tuple[Table, ...] = ()  # each with `pattern`, and perhaps `path` and `job`
     before: tuple[Table, ...] = ()  # each with `run`, or with `uses` and perhaps `with` and `env`
+    cache: tuple[str, ...] = ()
 
 
 class NamedRow(NamedTuple):

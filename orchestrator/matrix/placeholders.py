@@ -15,6 +15,8 @@ from orchestrator.matrix.kinds import Invalid
 
 _NAME = r"env:\w+|[A-Za-z_][\w-]*"
 TOKEN = re.compile(rf"\{{\{{(?:({_NAME})\}}\}})?|\{{({_NAME})\}}")
+# What {commit} becomes in [ci]. Each service puts the commit in its place, once that is known.
+COMMIT = "@ORCHESTRATOR_COMMIT@"
 _MAX_LENGTH = 100_000
 _PLAIN_VALUE = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 _QUOTING = re.compile(r"""\\?['"]|\\[\\$]|\$\(|[()]""")
@@ -86,6 +88,8 @@ def fill(text: str, values: Mapping[str, str], within: tuple[str, ...] = ()) -> 
 def _unknown(name: str, values: Mapping[str, str]) -> str:
     if key_of(name) == "cuda_minor" and "cuda_major" in values:
         return '{cuda_minor} needs a cuda value with a minor version, such as "13.0"'
+    if name == "commit":
+        return "{commit} has a value only under [ci]; a test can read it with `git rev-parse HEAD`"
     advice = suggest(name, {*values, "root", "cuda_major", "cuda_minor"} - {key_of(name)})
     return f"unknown placeholder {{{name}}}; {advice} (for a literal brace, write {{{{)"
 
@@ -117,13 +121,17 @@ class ShellLine(str):
     """Text that a shell will run. It is filled in one pass, and `${NAME}` is the shell's own."""
 
 
+class ForeignLine(ShellLine):
+    """Text for another shell than bash, for which no value can be quoted."""
+
+
 def _fill_shell_line(line: str, values: Mapping[str, str]) -> str:
     """Fill a line of `ci.before`, quoting each value so that it cannot become code."""
     filled, position = "", 0
     for token in TOKEN.finditer(line):
         filled += line[position : token.start()]
         position = token.end()
-        if line.endswith("$", 0, token.start()):
+        if token[2] and line.endswith("$", 0, token.start()):
             filled += token[0]
             continue
         text = fill(token[0], values)
@@ -133,14 +141,18 @@ def _fill_shell_line(line: str, values: Mapping[str, str]) -> str:
                 "the line runs in the project's root, and reads a variable as $NAME"
             )
         text = finish(text, "", None)
-        is_escape = token[0].startswith("{{")
-        filled += text if is_escape else _as_text(text, _open_quote(filled))
+        if token[2] and not _PLAIN_VALUE.fullmatch(text):
+            if isinstance(line, ForeignLine):
+                raise Invalid(
+                    f"{token[0]} is {text!r}, which only bash can take as text; "
+                    "export it in a line before this step, and read that variable"
+                )
+            text = _as_text(text, _open_quote(filled))
+        filled += text
     return filled + line[position:]
 
 
 def _as_text(value: str, open_quote: str) -> str:
-    if _PLAIN_VALUE.fullmatch(value):
-        return value
     quoted = value.replace("'", "'\\''")
     return f"{open_quote}'{quoted}'{open_quote}"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.matrix import markers, placeholders
 from orchestrator.matrix.kinds import (
+    FLAG,
     PATH,
     TEXT,
     Invalid,
@@ -19,7 +20,7 @@ from orchestrator.matrix.kinds import (
     read_text,
     table_of,
 )
-from orchestrator.matrix.placeholders import ShellLine
+from orchestrator.matrix.placeholders import ForeignLine, ShellLine
 
 
 def _read_word(value: Any, place: Place) -> str:
@@ -144,8 +145,19 @@ def _read_line(value: Any, place: Place) -> ShellLine:
 def _read_action(value: Any, place: Place) -> str:
     text = read_text(value, place)
     is_action = re.fullmatch(r"\./[\w ./+@-]*|docker://[\w./:@-]+|[\w.-]+/[\w./-]+@[\w./+-]+", text)
+    if placeholders.COMMIT in text:
+        raise Invalid("GitHub reads an action's name before any job runs; remove {commit}")
     if not is_action and not placeholders.names_in(text):
         raise expected('an action such as "owner/name@v1" or "./.github/actions/name"', value)
+    return text
+
+
+def _read_shell(value: Any, place: Place) -> str:
+    text = read_text(value, place)
+    is_shell = re.fullmatch(r"bash|sh|pwsh|powershell|cmd|python|\w[\w ./:=+-]* \{0\}", text)
+    if not is_shell and not placeholders.names_in(text):
+        shells = 'bash, sh, pwsh, powershell, cmd, python, or a command such as "bash -el {0}"'
+        raise expected(shells, value)
     return text
 
 
@@ -153,6 +165,8 @@ _INPUTS = mapping_of(WORD, r"[A-Za-z_][A-Za-z0-9_-]*", "use letters, digits, _ a
 _STEP_TABLE = table_of(
     {
         "run": Kind(_read_line, {"type": "string"}).described("A shell line."),
+        "shell": Kind(_read_shell, {"type": "string"}).described("What runs the line."),
+        "continue-on-error": FLAG.described("The job goes on if this step fails."),
         "uses": Kind(_read_action, {"type": "string"}).described("An action, on GitHub only."),
         "with": _INPUTS.described("The action's inputs."),
         "env": _INPUTS.described("The action's variables."),
@@ -167,7 +181,11 @@ def _read_ci_step(value: Any, place: Place) -> Table:
         raise Invalid("give a step either `run` or `uses`")
     if "run" in value and value.keys() & {"with", "env"}:
         raise Invalid("`with` and `env` are for `uses`; a shell line can export its own variables")
+    if "uses" in value and "shell" in value:
+        raise Invalid("`shell` is for `run`; remove it")
     step: Table = _STEP_TABLE.read(value, place)
+    if "run" in step and step.get("shell", "bash") != "bash":
+        step["run"] = ForeignLine(step["run"])
     return step
 
 

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 import shlex
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.environments.spec.urls import url_of_origin
 from orchestrator.errors import UsageError
+from orchestrator.matrix.kinds import Table
+from orchestrator.pipelines.settings import OWN_FOLDER, other_shell
 
-RECORDS = ".orchestrator/ci/records"
-MERGED = ".orchestrator/ci/merged"
+RECORDS = f"{OWN_FOLDER}/records"
+MERGED = f"{OWN_FOLDER}/merged"
+# Caches can be missing or differ from job to job, and shards must split their modules alike.
+# So only the first and last job use the cache of timings, and the first hands them to all others.
+TIMINGS_FOLDER = f"{OWN_FOLDER}/timings"
+TIMINGS = f"{TIMINGS_FOLDER}/timings.json"
 INSTALL = "ORCHESTRATOR_INSTALL"
 CELLS = "ORCHESTRATOR_CELLS"
 SHARD = "ORCHESTRATOR_SHARD"
@@ -34,6 +42,13 @@ if ! command -v git >/dev/null; then
 fi
 [ -O . ] || git config --global --add safe.directory "$PWD" || true
 """
+_RUNS_TEXT = {
+    "sh": "sh -ec",
+    "python": "python -c",
+    "pwsh": "pwsh -Command",
+    "powershell": "powershell -Command",
+    "cmd": "cmd /D /C",
+}
 
 
 class Pipeline(NamedTuple):
@@ -59,12 +74,18 @@ class Pipeline(NamedTuple):
         )
 
     @property
+    def timings_name(self) -> str:
+        """A name for the timings that sets them apart from those of other pipelines."""
+        identity = ascii((self.folder, self.selection_variables))
+        return f"orchestrator-timings-{zlib.crc32(identity.encode()):08x}"
+
+    @property
     def plan(self) -> str:
         return f"orchestrator ci github --github-output {self._selecting}"
 
     @property
     def merge(self) -> str:
-        options = f"--out {MERGED} --allow-failures --expect {self._selecting}"
+        options = f"--out {MERGED} --timings {TIMINGS} --allow-failures --expect {self._selecting}"
         return f"orchestrator merge {RECORDS} {options}"
 
     @property
@@ -74,7 +95,9 @@ class Pipeline(NamedTuple):
     def run(self, cells: str, sigil: str = "$") -> str:
         """Return the command that runs a job. `cells` and `sigil` are in its shell's syntax."""
         options = f'--shard "{sigil}{SHARD}" --out "{RECORDS}/{sigil}{ARTIFACT}"'
-        return f"orchestrator run {cells} {' '.join(self.run_options)} {options}"
+        return (
+            f"orchestrator run {cells} {' '.join(self.run_options)} --timings {TIMINGS} {options}"
+        )
 
 
 def folder_in_repository(root: Path) -> str:
@@ -114,6 +137,32 @@ def require_path(path: str, advice: str) -> str:
     """Return a line for any POSIX shell that ends the job if a download is not there."""
     message = shlex.quote(f"error: ci.download: {path} is missing; {advice}")
     return f"test -e {shlex.quote(path)} || {{ printf '%s\\n' {message} >&2; exit 3; }}"
+
+
+def ensure_timings(file: str = TIMINGS) -> str:
+    """Return shell lines that put an empty table in place of missing or garbled timings."""
+    return f"""\
+mkdir -p {posixpath.dirname(file)}
+grep -qs '^{{"timings":' {file} || echo '{{"timings": {{}}}}' > {file}
+"""
+
+
+def posix_line(step: Table) -> str:
+    """Return a step of `ci.before` as text for the one POSIX shell that runs a whole job."""
+    line: str = step["run"]
+    if (shell := other_shell(step)) in _RUNS_TEXT:
+        line = f"{_RUNS_TEXT[shell]} {shlex.quote(line)}"
+    elif shell:
+        write = f"""_step=$(mktemp); trap 'rm "$_step"' EXIT; printf '%s\\n' {shlex.quote(line)}"""
+        line = f"""({write} >"$_step"; {shell.format('"$_step"')})"""
+    if not step.get("continue-on-error"):
+        return line
+    # In a subshell it can stop at its first error, or exit. What it exports is then taken over.
+    return (
+        f"set +e; _exports=$(set -e; eval {shlex.quote(line)} >&2; export -p)\n"
+        "[ $? = 0 ] || echo 'a step of ci.before failed, and the job goes on' >&2\n"
+        'eval "$_exports"; set -e'
+    )
 
 
 def shell_line(words: Sequence[str]) -> str:

@@ -11,13 +11,21 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UsageError, suggest
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import Ci, written_in
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines.jobs import GITLAB_CONTAINER_KEYS, Job, batches_of, ci_settings, jobs_of
+from orchestrator.pipelines.commands import folder_in_repository
+from orchestrator.pipelines.jobs import Job, batches_of, jobs_of
+from orchestrator.pipelines.settings import (
+    GITLAB_CONTAINER_KEYS,
+    ci_settings,
+    is_absolute,
+    other_shell,
+)
 
 MAX_JOBS = 256
 SLOTS = "ORCHESTRATOR_SLOTS"  # set by a generated workflow, to the digest of its slots
@@ -40,6 +48,8 @@ class Slot(NamedTuple):
     action: str = ""
     inputs: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
+    shell: str = ""  # for lines that bash does not run
+    may_fail: bool = False
 
 
 class Slots(NamedTuple):
@@ -47,11 +57,15 @@ class Slots(NamedTuple):
 
     downloads: int
     before: tuple[Slot, ...]
+    has_cache: bool
 
     @property
     def digest(self) -> str:
         """A checksum of the slots, by which a workflow's plan job tells that it is outdated."""
-        return f"slots-{zlib.crc32(ascii((self.downloads, *map(tuple, self.before))).encode()):08x}"
+        # What is not used stays out, so that the workflows of earlier releases keep their digest.
+        before = ((*slot[:3], *filter(None, slot[3:])) for slot in self.before)
+        slots = (self.downloads, *before, *["cache"] * self.has_cache)
+        return f"slots-{zlib.crc32(ascii(slots).encode()):08x}"
 
     def filled_by(self, ci: Ci) -> dict[str, Table]:
         filled, position = {}, 0
@@ -65,7 +79,7 @@ def slots_of(selection: Sequence[Selected]) -> Slots:
     return slots_for(ci_settings(batch[0].cell) for batch in batches_of(selection))
 
 
-def matrix(selection: Sequence[Selected]) -> Table:
+def matrix(selection: Sequence[Selected], root: Path) -> Table:
     count = sum(batch[0].cell.ci.shards for batch in batches_of(selection))
     if count > MAX_JOBS:
         raise UsageError(
@@ -74,10 +88,10 @@ def matrix(selection: Sequence[Selected]) -> Table:
             "several workflows with --where"
         )
     slots = slots_of(selection)
-    return {"include": [_entry(job, slots) for job in jobs_of(selection, _HOSTED)]}
+    return {"include": [_entry(job, slots, root) for job in jobs_of(selection, _HOSTED)]}
 
 
-def _entry(job: Job, slots: Slots) -> Table:
+def _entry(job: Job, slots: Slots, root: Path) -> Table:
     entry = {
         "name": job.name,
         "cells": job.sessions,
@@ -99,6 +113,10 @@ def _entry(job: Job, slots: Slots) -> Table:
         ]
     if job.ci.before:
         entry["before"] = slots.filled_by(job.ci)
+    if job.ci.cache:
+        folder = folder_in_repository(root)
+        paths = (path if is_absolute(path) else folder + path for path in job.ci.cache)
+        entry["cache"] = "\n".join(paths)
     return entry
 
 
@@ -131,22 +149,23 @@ def key_of(position: int) -> str:
 
 def slots_for(settings: Iterable[Ci]) -> Slots:
     """Make slots in which each job finds its own steps in its own order."""
-    downloads = 0
+    downloads, has_cache = 0, False
     before: list[Slot] = []
     for ci in settings:
         downloads = max(downloads, len(ci.download))
+        has_cache |= bool(ci.cache)
         position = 0
         for slot in map(_slot_of, _steps(ci)):
             if slot not in before[position:]:
                 before.insert(position, slot)
             position = before.index(slot, position) + 1
-    return Slots(downloads, tuple(before))
+    return Slots(downloads, tuple(before), has_cache)
 
 
 def _steps(ci: Ci) -> list[Table]:
-    """Return the steps of `ci.before`, with neighbouring shell lines joined into one."""
+    """Return the steps of `ci.before`, with neighbouring plain lines joined into one."""
     steps: list[Table] = []
-    for are_lines, same in itertools.groupby(ci.before, lambda step: "run" in step):
+    for are_lines, same in itertools.groupby(ci.before, lambda step: _slot_of(step) == Slot()):
         if are_lines:
             steps.append({"run": "\n".join(step["run"] for step in same)})
         else:
@@ -156,4 +175,5 @@ def _steps(ci: Ci) -> list[Table]:
 
 def _slot_of(step: Table) -> Slot:
     inputs, variables = (tuple(sorted(step.get(key, {}))) for key in ("with", "env"))
-    return Slot(step.get("uses", ""), inputs, variables)
+    may_fail = step.get("continue-on-error", False)
+    return Slot(step.get("uses", ""), inputs, variables, other_shell(step), may_fail)

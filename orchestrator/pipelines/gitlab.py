@@ -1,18 +1,27 @@
-"""A GitLab child pipeline: one job for each batch and shard, then the merge."""
+"""A GitLab child pipeline: a job that hands out the timings, the tests, and their merge."""
 
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import written_in
+from orchestrator.matrix.placeholders import COMMIT, map_strings
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands
 from orchestrator.pipelines.commands import INSTALL, NO_INSTALL, UV_INSTALL, Pipeline
-from orchestrator.pipelines.jobs import GITLAB_CONTAINER_KEYS, Job, image_of, jobs_of, labels_of
+from orchestrator.pipelines.jobs import Job, jobs_of
+from orchestrator.pipelines.settings import (
+    GITLAB_CONTAINER_KEYS,
+    OWN_FOLDER,
+    image_of,
+    is_absolute,
+    labels_of,
+)
 
 _IMAGE = "ghcr.io/astral-sh/uv:python3.13-trixie"
 _HOSTED = {
@@ -21,7 +30,12 @@ _HOSTED = {
     ("macos", "aarch64"): ["saas-macos-medium-m1"],
     ("windows", "x86_64"): ["saas-windows-medium-amd64"],
 }
-_TOOLS = ".orchestrator/ci"  # GitLab caches only what is inside the checkout
+# GitLab caches only what is inside the checkout.
+_JOB_CACHE: Table = {
+    "key": "$CI_JOB_NAME_SLUG",
+    "paths": [f"{OWN_FOLDER}/uv-cache"],
+    "when": "always",
+}
 _FOLDER = "ORCHESTRATOR_FOLDER"
 _UV = "https://astral.sh/uv/install"
 # A project's variables outrank the file's, so --install cannot go in the one that projects set.
@@ -29,9 +43,10 @@ _PINNED_INSTALL = "ORCHESTRATOR_REQUIREMENT"
 _PARENT = "PARENT_PIPELINE_ID"
 _MAX_DOWNLOADS = 5  # GitLab's limit on the jobs of other pipelines that one job may need
 _NO_DOWNLOAD = "on GitLab, the parent's job must save its artifacts at this path"
-# Beside our own last job, these are keywords at the top of a file, or names that GitLab reserves.
+# Beside our own two jobs, these are keywords at the top of a file, or names that GitLab reserves.
 _RESERVED = (
-    *("merge", "default", "include", "stages", "variables", "workflow", "spec", "image", "types"),
+    *("timings", "merge"),
+    *("default", "include", "stages", "variables", "workflow", "spec", "image", "types"),
     *("services", "cache", "before_script", "after_script", "pages", "true", "false", "nil"),
 )
 
@@ -62,19 +77,23 @@ def _powershell_setup(pipeline: Pipeline) -> list[str]:
 
 def child_pipeline(pipeline: Pipeline, selection: Sequence[Selected]) -> Table:
     own = {_PINNED_INSTALL: pipeline.install, _FOLDER: pipeline.folder or "."}
-    cache = {"key": "$CI_JOB_NAME_SLUG", "paths": [f"{_TOOLS}/uv-cache"], "when": "always"}
     jobs = jobs_of(selection, _HOSTED, _RESERVED)
     return {
         # Without a rule, the child of a merge request's pipeline gets no jobs.
         "workflow": {"rules": [{"when": "always"}]},
-        "stages": ["test", "merge"],
+        "stages": ["timings", "test", "merge"],
         "variables": {
-            "UV_CACHE_DIR": f"$CI_PROJECT_DIR/{_TOOLS}/uv-cache",
-            "UV_TOOL_DIR": f"$CI_PROJECT_DIR/{_TOOLS}/tool",
-            "UV_TOOL_BIN_DIR": f"$CI_PROJECT_DIR/{_TOOLS}/bin",
+            "UV_CACHE_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/uv-cache",
+            "UV_TOOL_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/tool",
+            "UV_TOOL_BIN_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/bin",
             **_variables({name: value for name, value in own.items() if value}),
         },
-        "default": {"interruptible": True, "cache": cache, "before_script": _sh_setup(pipeline)},
+        "default": {
+            "interruptible": True,
+            "cache": _JOB_CACHE,
+            "before_script": _sh_setup(pipeline),
+        },
+        "timings": _timings(pipeline),
         **{job.name: _test(pipeline, job) for job in jobs},
         "merge": _merge(pipeline),
     }
@@ -92,9 +111,12 @@ def _needs(job: Job) -> list[Table]:
     """Return the parent's jobs to download from, since GitLab knows artifacts only by job."""
     where = written_in(job.first, "ci", "download")
     for download in job.ci.download:
-        if "job" not in download and re.search(r"[*?\[{]", download["pattern"]):
+        pattern = download["pattern"].replace(COMMIT, "{commit}")
+        if COMMIT in download.get("job", "") or (
+            "job" not in download and re.search(r"[*?\[{]", pattern)
+        ):
             raise UsageError(
-                f"{where}: GitLab cannot match the glob {download['pattern']!r}; "
+                f"{where}: GitLab finds artifacts by their job's fixed name, not by {pattern!r}; "
                 'add job = "NAME", the job of the parent pipeline that saves these files'
             )
     names = dict.fromkeys(download.get("job", download["pattern"]) for download in job.ci.download)
@@ -103,19 +125,53 @@ def _needs(job: Job) -> list[Table]:
             f"{where}: GitLab fetches from {_MAX_DOWNLOADS} jobs at most; "
             "let one job of the parent pipeline save them all, and name it with `job`"
         )
-    return [{"pipeline": f"${_PARENT}", "job": name} for name in names]
+    return [{"job": "timings"}, *({"pipeline": f"${_PARENT}", "job": name} for name in names)]
 
 
-def _sh_script(pipeline: Pipeline, job: Job) -> list[str]:
-    lines = [commands.require_path(path, _NO_DOWNLOAD) for path in job.download_paths]
-    if job.shell_lines:
-        lines += [f'eval "${commands.BEFORE}"', f'cd "$CI_PROJECT_DIR/${_FOLDER}"']
+def _cache(pipeline: Pipeline, job: Job) -> list[Table]:
+    for folder in filter(is_absolute, job.ci.cache):
+        raise UsageError(
+            f"{written_in(job.first, 'ci', 'cache')}: GitLab keeps no folder outside the checkout, "
+            f'such as {folder!r}; write ".orchestrator/kernels", and point the library\'s '
+            'variable there, as in env.CUPY_CACHE_DIR = "{root}/.orchestrator/kernels/cupy"'
+        )
+    paths = [pipeline.folder + folder for folder in job.ci.cache]
+    return [_JOB_CACHE, {"key": job.artifact, "paths": paths, "when": "always"}]
+
+
+def _evaluating(word: str, text: str) -> str:
+    """Return a line that runs `text`, which the shell word gives, with the commit filled in."""
+    if COMMIT in text:
+        word = f'''"$(printf %s {word} | sed "s/{COMMIT}/$CI_COMMIT_SHA/g")"'''
+    return f"eval {word}"
+
+
+def _sh_script(pipeline: Pipeline, job: Job, before: str) -> list[str]:
+    checks = (commands.require_path(path, _NO_DOWNLOAD) for path in job.download_paths)
+    lines = [_evaluating(shlex.quote(line), line) if COMMIT in line else line for line in checks]
+    if before:
+        lines += [_evaluating(f'"${commands.BEFORE}"', before), f'cd "$CI_PROJECT_DIR/${_FOLDER}"']
     # Unquoted, for a plain sh: no session's name holds a space or a glob character.
     return [*lines, pipeline.run(f"${commands.CELLS}")]
 
 
+def _powershell_line(job: Job, step: Table) -> str:
+    if step.get("shell", "pwsh") not in ("pwsh", "powershell"):
+        raise UsageError(
+            f"{written_in(job.first, 'ci', 'before')}: GitLab runs Windows jobs in PowerShell, "
+            f"not in {step['shell']!r}; remove `shell`, and start that program in the line"
+        )
+    line: str = step["run"]
+    if COMMIT in line:
+        quoted = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", line)
+        line = f"Invoke-Expression ('{quoted}'.Replace('{COMMIT}', $env:CI_COMMIT_SHA))"
+    if step.get("continue-on-error"):
+        line = f"try {{\n{line}\n}} catch {{ Write-Warning $_ }}; $global:LASTEXITCODE = 0"
+    return line
+
+
 def _powershell_script(pipeline: Pipeline, job: Job) -> list[str]:
-    lines = job.shell_lines
+    lines = [_powershell_line(job, step) for step in job.shell_steps]
     if lines:
         lines.append(f'Set-Location "$env:CI_PROJECT_DIR/$env:{_FOLDER}"')
     return [*lines, pipeline.run(f"(-split $env:{commands.CELLS})", "$env:")]
@@ -134,6 +190,9 @@ def _test(pipeline: Pipeline, job: Job) -> Table:
         table["allow_failure"] = True
     if job.ci.download:
         table["needs"] = _needs(job)
+    if job.ci.cache:
+        table["cache"] = _cache(pipeline, job)
+    table |= map_strings(table, lambda text: text.replace(COMMIT, "${CI_COMMIT_SHA}"))
     table["variables"] = {
         commands.CELLS: " ".join(job.sessions),
         commands.SHARD: job.shard,
@@ -145,13 +204,34 @@ def _test(pipeline: Pipeline, job: Job) -> Table:
     else:
         if job.ci.container:
             table["before_script"] = [commands.PROVIDE_GIT, *_sh_setup(pipeline)]
-        if job.shell_lines:
-            table["variables"].update(_variables({commands.BEFORE: "\n".join(job.shell_lines)}))
-        table["script"] = _sh_script(pipeline, job)
+        if before := "\n".join(map(commands.posix_line, job.shell_steps)):
+            table["variables"].update(_variables({commands.BEFORE: before}))
+        table["script"] = _sh_script(pipeline, job, before)
     out = f"{pipeline.folder}{commands.RECORDS}/{job.artifact}"
     reports = {"junit": f"{out}/junit.xml"}
     table["artifacts"] = {"when": "always", "paths": [out], "reports": reports}
     return table
+
+
+def _without_tests(pipeline: Pipeline) -> Table:
+    return {**({"tags": list(pipeline.runs_on)} if pipeline.runs_on else {}), "image": _IMAGE}
+
+
+def _timings_cache(pipeline: Pipeline) -> Table:
+    return {"key": pipeline.timings_name, "paths": [pipeline.folder + commands.TIMINGS_FOLDER]}
+
+
+def _timings(pipeline: Pipeline) -> Table:
+    cache = _timings_cache(pipeline)
+    return {
+        "stage": "timings",
+        **_without_tests(pipeline),
+        "variables": {"GIT_STRATEGY": "none"},
+        "cache": {**cache, "policy": "pull"},
+        "before_script": [f'mkdir -p "./${_FOLDER}"', f'cd "./${_FOLDER}"'],
+        "script": [commands.ensure_timings()],
+        "artifacts": {"paths": cache["paths"]},
+    }
 
 
 def _merge(pipeline: Pipeline) -> Table:
@@ -159,9 +239,9 @@ def _merge(pipeline: Pipeline) -> Table:
     return {
         "stage": "merge",
         "when": "always",
-        **({"tags": list(pipeline.runs_on)} if pipeline.runs_on else {}),
-        "image": _IMAGE,
+        **_without_tests(pipeline),
         "variables": _variables(pipeline.selection_variables),
+        "cache": [_JOB_CACHE, {**_timings_cache(pipeline), "policy": "push", "when": "always"}],
         "script": [pipeline.merge],
         "artifacts": {"when": "always", "paths": [pipeline.folder + commands.MERGED]},
     }

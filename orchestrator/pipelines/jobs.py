@@ -11,13 +11,13 @@ from orchestrator.errors import UsageError
 from orchestrator.matrix import placeholders
 from orchestrator.matrix.expand import name_of
 from orchestrator.matrix.kinds import Invalid, Table
-from orchestrator.matrix.model import MAX_SHARDS, Cell, Ci, written_in
+from orchestrator.matrix.model import Cell, Ci
 from orchestrator.matrix.selection import Selected
+from orchestrator.pipelines.settings import ci_settings
 
 ARTIFACT_PREFIX = "record-"
 _MAX_NAME = 120  # names become folders, and Windows allows a whole path 260 characters
 _MACHINE_AXES = ("os", "arch")
-GITLAB_CONTAINER_KEYS = ("entrypoint", "docker", "kubernetes", "pull_policy")
 
 HostedRunners = Mapping[tuple[str, str], Any]
 
@@ -36,8 +36,8 @@ class Job(NamedTuple):
     first: Cell  # for messages about a setting
 
     @property
-    def shell_lines(self) -> list[str]:
-        return [step["run"] for step in self.ci.before if "run" in step]
+    def shell_steps(self) -> list[Table]:
+        return [step for step in self.ci.before if "run" in step]
 
     @property
     def download_paths(self) -> list[str]:
@@ -113,7 +113,7 @@ def _shared(tables: Sequence[Mapping[str, str]]) -> dict[str, str]:
 def _vars_of(cell: Cell) -> dict[str, str]:
     """Return each var's value in this cell. `{root}` and `{env:NAME}` stay as they are."""
     written = cell.settings.get("vars", {})
-    values = placeholders.cell_values(cell.axes, written)
+    values = {"commit": placeholders.COMMIT, **placeholders.cell_values(cell.axes, written)}
     filled = {}
     for name in written:
         # A var may need an axis that this row lacks. That is no error while no setting uses it.
@@ -135,50 +135,6 @@ def _claim(wanted: str, taken: set[str]) -> str:
     return name
 
 
-def ci_settings(cell: Cell) -> Ci:
-    """Return the cell's [ci] table, filled in and checked."""
-    if cell.ci.shards > MAX_SHARDS:
-        raise UsageError(f"{written_in(cell, 'ci', 'shards')}: write at most {MAX_SHARDS}")
-    runs_on = _filled(cell, "runs-on", cell.ci.runs_on)
-    container = _filled(cell, "container", cell.ci.container) or None
-    if runs_on is not None and not _is_runner(runs_on):
-        raise UsageError(
-            f"{written_in(cell, 'ci', 'runs-on')}: {runs_on!r} names no runner for {cell.id}; "
-            "write a label, a list of labels, or a table with `group` or `labels`"
-        )
-    if container and not _is_text(image_of(container)):
-        raise UsageError(
-            f"{written_in(cell, 'ci', 'container')}: {container!r} names no image for {cell.id}; "
-            "write its name, or a table with `image`"
-        )
-    download = tuple(_download(cell, download) for download in cell.ci.download)
-    # Shell lines were filled when the matrix was read, and their braces are the shell's.
-    before = tuple(
-        step if "run" in step else _filled(cell, "before", step) for step in cell.ci.before
-    )
-    return cell.ci._replace(runs_on=runs_on, container=container, download=download, before=before)
-
-
-def _download(cell: Cell, written: Table) -> Table:
-    path = written.get("path", ".")
-    if path == "{root}" or path.startswith("{root}/"):
-        path = path.replace("{root}", ".", 1)
-    download: Table = _filled(cell, "download", {**written, "path": path})
-    if re.match(r"[/~]|\w:", download["path"]):
-        where = written_in(cell, "ci", "download")
-        raise UsageError(f"{where}: give the path {path!r} from the project's root")
-    return download
-
-
-def _filled(cell: Cell, key: str, value: Any) -> Any:
-    if late := placeholders.names_in(value):
-        raise UsageError(
-            f"{written_in(cell, 'ci', key)}: {{{min(late)}}} has no value before a job starts; "
-            "use an axis or a var"
-        )
-    return placeholders.map_strings(value, lambda text: placeholders.finish(text, "", None))
-
-
 def _hosted_runner(cell: Cell, hosted: HostedRunners) -> Any:
     system = cell.axes.get("os", "linux")
     arch = cell.axes.get("arch", "aarch64" if system == "macos" else "x86_64")
@@ -187,22 +143,3 @@ def _hosted_runner(cell: Cell, hosted: HostedRunners) -> Any:
             f"{cell.id}: there is no hosted runner for {system} on {arch}; set runs-on under [ci]"
         )
     return hosted[system, arch]
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_runner(runs_on: Any) -> bool:
-    labels = labels_of(runs_on)
-    has_group = isinstance(runs_on, dict) and _is_text(runs_on.get("group"))
-    return all(map(_is_text, labels)) and (bool(labels) or has_group)
-
-
-def labels_of(runs_on: Any) -> list[Any]:
-    labels = runs_on.get("labels", []) if isinstance(runs_on, dict) else runs_on
-    return labels if isinstance(labels, list) else [labels]
-
-
-def image_of(container: Any) -> Any:
-    return container.get("image") if isinstance(container, dict) else container

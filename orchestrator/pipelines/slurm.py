@@ -9,10 +9,12 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix.model import written_in
+from orchestrator.matrix.placeholders import COMMIT
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands
 from orchestrator.pipelines.commands import Pipeline, shell_line
-from orchestrator.pipelines.jobs import Job, jobs_of, labels_of
+from orchestrator.pipelines.jobs import Job, jobs_of
+from orchestrator.pipelines.settings import labels_of
 
 FIRST_LINE = "#!/usr/bin/env bash"
 # Arguments reach a job even where a site lets no variable through.
@@ -41,16 +43,25 @@ def script(
     tests = [_test(pipeline, job, wheels, copy) for job in jobs_of(selection, hosted=None)]
     name = " ".join(["merge", *pipeline.selection])
     merge_options = [f"--job-name={name}", f"--time={commands.MINUTES_WITHOUT_TESTS}"]
+    merge_options.append("--cpus-per-task=1")
     if pipeline.runs_on:
         merge_options.append(f"--partition={','.join(pipeline.runs_on)}")
     parts = {
         "UV_INSTALL": commands.UV_INSTALL,
+        "COMMIT": COMMIT,
+        "NEEDS_COMMIT": str(any(COMMIT in test for test in tests)).lower(),
+        "ENSURE_TIMINGS": commands.ensure_timings(_timings(pipeline)),
+        "TIMINGS": _timings(pipeline),
         "JOBS": "\n\n".join([*tests, _merge(pipeline)]),
         "MERGE_OPTIONS": shell_line(merge_options),
     }
     frame = Path(__file__).with_name("submit.sh").read_text(encoding="utf-8")
     body = re.sub(r"@([A-Z_]+)@", lambda found: parts[found[1]], frame)
     return f"requirement={shell_line([pipeline.install or ''])}\n{body}"
+
+
+def _timings(pipeline: Pipeline) -> str:
+    return f".orchestrator/slurm/{pipeline.timings_name}.json"
 
 
 def _sbatch_options(job: Job) -> list[str]:
@@ -72,6 +83,7 @@ def _sbatch_options(job: Job) -> list[str]:
 def _test(pipeline: Pipeline, job: Job, wheels: str | None, copy: bool) -> str:
     words = ["run", *job.sessions, *pipeline.run_options, "--shard", job.shard]
     run = f'"$orchestrator" {shell_line(words)} --out "$orchestrator_out/records/{job.artifact}"'
+    run += ' --timings "$orchestrator_out/timings.json"'
     lines, not_copied = list(_START), list(_NOT_COPIED)
     for path in job.download_paths:
         lines.append(commands.require_path(path, "build it first, on the shared file system"))
@@ -82,15 +94,16 @@ def _test(pipeline: Pipeline, job: Job, wheels: str | None, copy: bool) -> str:
     if copy:
         excludes = shell_line([f"--exclude=./{name}" for name in not_copied])
         lines.append(_COPY.format(excludes=excludes))
-    if job.shell_lines:
-        lines += [*job.shell_lines, 'cd "$orchestrator_root"']
+    if job.shell_steps:
+        lines += [*map(commands.posix_line, job.shell_steps), 'cd "$orchestrator_root"']
     # With exec, Slurm waits for the run to write its reports after a signal.
     lines.append(f"exec {run}")
     return _fed(shell_line(["submit", job.artifact, *_sbatch_options(job)]), lines)
 
 
 def _merge(pipeline: Pipeline) -> str:
-    words = ["--allow-failures", "--expect", *(pipeline.selection or ["*"])]
+    words = ["--timings", _timings(pipeline), "--allow-failures"]
+    words += ["--expect", *(pipeline.selection or ["*"])]
     for condition in pipeline.where:
         words += ["--where", condition]
     folders = '"$orchestrator_out/records" --out "$orchestrator_out/merged"'

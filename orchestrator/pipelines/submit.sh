@@ -18,6 +18,17 @@ while [ $# -gt 0 ]; do
   shift
 done
 site_options=("$@")
+
+# The merge gets the site's options, less those that ask for GPUs.
+merge_options=()
+while [ $# -gt 0 ]; do
+  case $1 in
+    --exclusive | --exclusive=* | -G?*) ;;
+    -G | --gpu* | --gres* | --tres-* | --*-per-gpu*) [[ $1 == *=* || $# == 1 ]] || shift ;;
+    *) merge_options+=("$1") ;;
+  esac
+  shift
+done
 case $out in /* | '') ;; *) out=$PWD/$out ;; esac
 
 command -v sbatch >/dev/null || fail 3 'sbatch is not on PATH; run this on a login node'
@@ -26,16 +37,19 @@ until compgen -G 'matrices/*.toml' >/dev/null; do
   cd ..
 done
 
+commit=''
+! @NEEDS_COMMIT@ || commit=$(git rev-parse HEAD) || fail 2 '{commit} needs a git checkout'
+
+mkdir -p .orchestrator/slurm
+[ -e .orchestrator/.gitignore ] || echo '*' >.orchestrator/.gitignore
 # The merge takes every record that it finds, so the folder must hold none of an earlier run.
-if [ -z "$out" ]; then
-  mkdir -p .orchestrator/slurm
-  [ -e .orchestrator/.gitignore ] || echo '*' >.orchestrator/.gitignore
-  out=$PWD/.orchestrator/slurm/$(date +%Y%m%d-%H%M%S)-$$
-fi
+[ -n "$out" ] || out=$PWD/.orchestrator/slurm/$(date +%Y%m%d-%H%M%S)-$$
 mkdir -p "$out"
 [ -z "$(ls -A "$out")" ] || fail 2 "--out $out: is not empty; name a new folder"
 mkdir "$out/jobs" "$out/logs" "$out/records" "$out/copies"
 touch "$out/.slurm-run" # a job that copies the project leaves out folders with this mark
+# Shards must split their modules alike, so they get a copy that no other run's merge can change.
+@ENSURE_TIMINGS@cp @TIMINGS@ "$out/timings.json"
 
 # Nodes may have no network, so they run the copy that is here.
 if [ -n "$requirement" ]; then
@@ -66,7 +80,7 @@ trap 'cancel_jobs; exit 130' INT TERM HUP
 submit() {
   local name=$1 id
   shift
-  cat >"$out/jobs/$name.sh"
+  sed "s/@COMMIT@/$commit/g" >"$out/jobs/$name.sh"
   id=$(queue "$name" --no-requeue --kill-on-invalid-dep=yes "$@" ${site_options[@]+"${site_options[@]}"}) ||
     { cancel_jobs; fail 3 "Slurm refused $name, so the jobs before it were cancelled"; }
   job_ids+=("$id")
@@ -75,7 +89,8 @@ submit() {
 
 @JOBS@
 
-merge_options=(${site_options[@]+"${site_options[@]}"} @MERGE_OPTIONS@)
+unset "${!SBATCH_GPU@}" "${!SBATCH_GRES@}" "${!SBATCH_TRES_@}" SBATCH_{CPUS,MEM}_PER_GPU SBATCH_EXCLUSIVE
+merge_options+=(@MERGE_OPTIONS@)
 merge_options+=("--dependency=afterany$(printf ':%s' "${job_ids[@]}")")
 if ! $waits; then
   id=$(queue merge "${merge_options[@]}") || { cancel_jobs; fail 3 'Slurm refused the merge, so the jobs were cancelled'; }

@@ -19,6 +19,7 @@ _CHECKOUT = "actions/checkout@v7"
 _SETUP_UV = "astral-sh/setup-uv@v9.0.0"  # it has no moving tags
 _UPLOAD = "actions/upload-artifact@v7"
 _DOWNLOAD = "actions/download-artifact@v8"
+_RESTORE, _SAVE = "actions/cache/restore@v6", "actions/cache/save@v6"
 _ALWAYS = "${{ always() }}"
 _CALL = "workflow_call"
 _CHARACTERS = r"A-Za-z0-9_ .,=()*?+/-"
@@ -36,6 +37,7 @@ export UV_TOOL_DIR="$RUNNER_TEMP/orchestrator" UV_TOOL_BIN_DIR="$RUNNER_TEMP/orc
 echo "$UV_TOOL_BIN_DIR" >> "$GITHUB_PATH"
 """
 # Each step has a shell of its own, so what the lines export is handed on, as it is elsewhere.
+# The runner builds a container's PATH from $GITHUB_PATH alone, and puts its last line first.
 _BEFORE = """\
 for _name in $(compgen -e); do printf -v "_had_$_name" %s "=${!_name}"; done
 eval "$ORCHESTRATOR_BEFORE"
@@ -44,6 +46,9 @@ for _name in $(compgen -e); do
   if [[ ${!_had-} == "=$_value" || $_name =~ ^(_|PWD|OLDPWD|SHLVL)$ ]]; then continue; fi
   if [[ $_name == PATH && $RUNNER_OS == Windows ]]; then _value=$(cygpath -wp "$PATH"); fi
   printf '%s\\n' "$_name<<END_$$" "$_value" "END_$$" >> "$GITHUB_ENV"
+  if [[ $_name != PATH || $RUNNER_OS == Windows ]]; then continue; fi
+  IFS=: read -ra _folders <<< "$PATH"
+  for ((_i = ${#_folders[@]} - 1; _i >= 0; _i--)); do echo "${_folders[_i]}"; done >> "$GITHUB_PATH"
 done
 """
 _GIT_IN_A_CONTAINER = {
@@ -91,7 +96,7 @@ def workflow(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Tabl
             "cancel-in-progress": True,
         }
     jobs = {
-        "plan": _plan(pipeline, slots),
+        "plan": _plan(pipeline, options, slots),
         "test": _test(pipeline, options, slots),
         "merge": _merge(pipeline, options),
     }
@@ -143,6 +148,30 @@ def _setup(pipeline: Pipeline, cache_name: str) -> list[Table]:
     ]
 
 
+def _cache(name: str, path: str, condition: str = "") -> tuple[Table, Table]:
+    """Return the steps that restore and save a cache. A red run saves it too."""
+    # A cache cannot be replaced, so each run saves its own and the next takes the newest.
+    # No name holds an @, so none is the start of another's key.
+    inputs = {"path": path, "key": name + "@${{ github.run_id }}-${{ github.run_attempt }}"}
+    restore = {"uses": _RESTORE, "with": {**inputs, "restore-keys": f"{name}@"}}
+    if not condition:
+        return restore, {"if": _ALWAYS, "uses": _SAVE, "with": inputs}
+    save = {"if": _value(f"always() && {condition}"), "uses": _SAVE, "with": inputs}
+    return {"if": _value(condition), **restore}, save
+
+
+def _timings_cache(pipeline: Pipeline) -> tuple[list[Table], Table]:
+    restore, save = _cache(pipeline.timings_name, pipeline.folder + commands.TIMINGS_FOLDER)
+    return [
+        restore,
+        {"name": "Start with no timings if none came", "run": commands.ensure_timings()},
+    ], save
+
+
+def _fetch(pattern: str, path: str) -> Table:
+    return {"uses": _DOWNLOAD, "with": {"pattern": pattern, "path": path, "merge-multiple": True}}
+
+
 def _upload(name: str, path: str) -> Table:
     return {
         "if": _ALWAYS,
@@ -161,13 +190,21 @@ def _without_tests(pipeline: Pipeline) -> Table:
     return {"runs-on": runs_on, "timeout-minutes": commands.MINUTES_WITHOUT_TESTS}
 
 
-def _plan(pipeline: Pipeline, slots: Slots) -> Table:
+def _plan(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Table:
     env = {**_env(pipeline.selection_variables), github.SLOTS: slots.digest}
+    restore, _ = _timings_cache(pipeline)
+    upload = _upload(f"{options.artifact_prefix}timings", pipeline.folder + commands.TIMINGS_FOLDER)
     return {
         **_without_tests(pipeline),
-        "outputs": {"matrix": "${{ steps.plan.outputs.matrix }}"},
+        # A job that is run again alone gets the timings that its siblings had.
+        "outputs": {
+            "matrix": "${{ steps.plan.outputs.matrix }}",
+            "timings": upload["with"]["name"],
+        },
         "steps": [
             *_setup(pipeline, "orchestrator"),
+            *restore,
+            upload,
             {"name": "List the jobs", "id": "plan", "env": env, "run": pipeline.plan},
         ],
     }
@@ -175,27 +212,22 @@ def _plan(pipeline: Pipeline, slots: Slots) -> Table:
 
 def _download(pipeline: Pipeline, index: int) -> Table:
     entry = f"matrix.download[{index}]"
-    return {
-        "if": _value(f"{entry}.pattern"),
-        "uses": _DOWNLOAD,
-        "with": {
-            "pattern": _value(f"{entry}.pattern"),
-            "path": pipeline.folder + _value(f"{entry}.path"),
-            "merge-multiple": True,
-        },
-    }
+    pattern = _value(f"{entry}.pattern")
+    return {"if": pattern, **_fetch(pattern, pipeline.folder + _value(f"{entry}.path"))}
 
 
 def _before(slot: Slot, position: int, secrets: Table) -> Table:
     entry = f"matrix.before.{key_of(position)}"
-    if not slot.action:
-        return {
-            "name": "Prepare the machine",
-            "if": _value(f"{entry}.run"),
-            "env": {**secrets, commands.BEFORE: _value(f"{entry}.run")},
-            "run": _BEFORE,
-        }
-    step: Table = {"if": _value(f"{entry}.uses"), "uses": slot.action}
+    lines = _value(f"{entry}.run")
+    step: Table = {"name": "Prepare the machine", "if": lines}
+    if slot.action:
+        step = {"if": _value(f"{entry}.uses"), "uses": slot.action}
+    elif slot.shell:
+        step |= {**({"env": secrets} if secrets else {}), "shell": slot.shell, "run": lines}
+    else:
+        step |= {"env": {**secrets, commands.BEFORE: lines}, "run": _BEFORE}
+    if slot.may_fail:
+        step["continue-on-error"] = True
     for key, names in (("with", slot.inputs), ("env", slot.variables)):
         if names:
             step[key] = {name: _value(f"{entry}.{key}.{name}") for name in names}
@@ -212,6 +244,7 @@ def _test(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Table:
     }
     run = pipeline.run('"${cells[@]}"')
     script = f'read -ra cells <<< "${commands.CELLS}"\n{run}\n'
+    restore, save = _cache("${{ matrix.artifact }}", "${{ matrix.cache }}", "matrix.cache")
     return {
         "name": "${{ matrix.name }}",
         "needs": "plan",
@@ -223,13 +256,16 @@ def _test(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Table:
         "steps": [
             _GIT_IN_A_CONTAINER,
             *_setup(pipeline, "${{ matrix.artifact }}"),
+            *[restore] * slots.has_cache,
             *(_download(pipeline, index) for index in range(slots.downloads)),
             *(_before(slot, place, secrets) for place, slot in enumerate(slots.before, 1)),
+            _fetch("${{ needs.plan.outputs.timings }}", pipeline.folder + commands.TIMINGS_FOLDER),
             {"name": "Run the cells", "env": env, "run": script},
             _upload(
                 options.artifact_prefix + "${{ matrix.artifact }}",
                 pipeline.folder + commands.RECORDS + "/${{ matrix.artifact }}",
             ),
+            *[save] * slots.has_cache,
         ],
     }
 
@@ -239,6 +275,7 @@ def _merge(pipeline: Pipeline, options: WorkflowOptions) -> Table:
     pattern = f"{options.artifact_prefix}{ARTIFACT_PREFIX}*"
     records = {"pattern": pattern, "path": pipeline.folder + commands.RECORDS}
     env = _env(pipeline.selection_variables)
+    restore, save = _timings_cache(pipeline)
     return {
         "name": options.check_name,
         "needs": ["plan", "test"],
@@ -247,8 +284,10 @@ def _merge(pipeline: Pipeline, options: WorkflowOptions) -> Table:
         "steps": [
             *_setup(pipeline, "orchestrator"),
             {"uses": _DOWNLOAD, "with": records},
+            *restore,
             {"name": "Merge the records", "env": env, "run": pipeline.merge},
             _upload(f"{options.artifact_prefix}report", pipeline.folder + commands.MERGED),
+            save,
         ],
     }
 

@@ -223,7 +223,9 @@ def _gaps(cell: Cell, parts: list[Cell], expected: Expected | None) -> list[str]
             gaps.append(f"no record of shard {named}")
         splits = {(shard["count"], shard["split"]) for shard in shards if shard["split"]}
         if len(splits) > len({count for count, _ in splits}):
-            gaps.append("its shards split the modules differently; give each the same --timings")
+            gaps.append(
+                "its shards split the modules differently; run all again with the same --timings"
+            )
     if expected and cell.get("narrowed"):
         gaps.append("only some of its tests were asked for")
     if expected and (absent := [group for group in expected.groups if group not in ran]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from orchestrator import files
 from orchestrator.protocol.locks import in_turn
@@ -25,7 +26,10 @@ def _module_time(seconds: float, tests: int, parents: int) -> ModuleTime:
 
 def read_history(root: Path, cell_id: str) -> History:
     """Read a cell's history. A file that is missing or damaged counts as none."""
-    stored = files.read_json_table(_path(root, cell_id))
+    return from_stored(files.read_json_table(_path(root, cell_id)))
+
+
+def from_stored(stored: Any) -> History:
     try:
         parents = stored.get("parents", {})
         times = {
@@ -46,10 +50,10 @@ def update_history(root: Path, cell_id: str, change: Callable[[History], History
     with contextlib.suppress(OSError):  # a run does not fail for want of its hints
         folder = files.state_folder(root, "history")
         with in_turn(str(folder / ".lock"), _LOCK_SECONDS):
-            files.write_json(_path(root, cell_id), _as_stored(change(read_history(root, cell_id))))
+            files.write_json(_path(root, cell_id), as_stored(change(read_history(root, cell_id))))
 
 
-def _as_stored(history: History) -> dict[str, object]:
+def as_stored(history: History) -> dict[str, object]:
     """Convert to JSON. A time stays a pair, which is all that earlier releases can read."""
     groups = history.times.items()
     return {

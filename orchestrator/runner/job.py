@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from orchestrator.matrix.model import Cell
 from orchestrator.protocol.choices import MissingGpu
 from orchestrator.protocol.outcomes import Result
+from orchestrator.runner.core.history import History
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -41,7 +42,7 @@ class Options(NamedTuple):
     workers: int | None = None  # None: as many as the CPUs carry
     missing_gpu: MissingGpu | None = None
     shard: tuple[int, int] | None = None
-    timings: Mapping[str, Mapping[str, float]] | None = None  # seconds by cell and module
+    timings: Mapping[str, History] | None = None  # by cell, the same for all shards
     repeat: int = 1
     locked: bool = False
     wheel_folder: "Path | None" = None

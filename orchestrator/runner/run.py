@@ -140,9 +140,12 @@ def _plan(
     if cell.setup and isinstance(spec, EnvironmentSpec):
         # Triage runs copies of one cell side by side, and they need the same set-up.
         turn = digest([spec.folder, cell.setup, cell.env]) if options.is_experiment else cell.id
+    history = read_history(root, cell.id)
+    if (given := (options.timings or {}).get(cell.id)) and given.times:
+        history = given._replace(failed=history.failed)
     return CellPlan(
         job=job,
-        history=read_history(root, cell.id),
+        history=history,
         without_gpu=tuple(unmet_needs(job, options, gpus)),
         paths_on_disk=paths_on_disk(cell, root),
         setup_turn=turn,

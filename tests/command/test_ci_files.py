@@ -16,6 +16,11 @@ EVERY_SETTING = """
     shards = 2
     download = [{ pattern = "wheels-*", path = "dist", job = "wheels" }, { pattern = "data" }]
     before = ["echo {os}", { uses = "some/action@v1", with.a-b = "x", env.C = "y" }, "true"]
+    cache = ["kernels/{os}", "more"]
+
+    [[overrides]]
+    when.os = "windows"
+    ci.before = { run = "echo {commit}", shell = "powershell", continue-on-error = true }
 
     [[overrides]]
     when.os = "linux"

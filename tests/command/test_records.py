@@ -39,6 +39,16 @@ def test_shards_in_separate_clones_are_disjoint_complete_and_merge(project):
     assert merged.record["never_ran"] == [f"test_{n}.py::test_never" for n in range(4)]
     assert all((merged.out / worker["log"]).exists() for worker in merged.cell["workers"])
     assert "no record of shard 2/2" in project.reporting("merge", shards[0].out).expect(1).problems
+
+    # A shard that has other timings than its sibling leaves tests out, and the merge is red.
+    timings = project.root / "kept/timings.json"
+    project.reporting("merge", merged.out, "--timings", timings).expect(0)
+    project.reporting("merge", "lost", "--expect", "m", "--timings", timings).expect(1)
+    assert len(ids(project.run("--shard", "1/2", "--timings", timings).expect(0))) == 4
+    gaps = project.reporting("merge", shards[0].out, project.run("--shard", "2/2").out).expect(1)
+    assert "split the modules differently" in gaps.problems
+    assert len(ids(gaps)) < len(ids(whole))
+    project.reporting("merge", merged.out, "--timings", whole.out / "report.json").expect(2)
     assert ids(project.run("--shard", "9/9").expect(0)) == []
 
     project.matrix(name="other")

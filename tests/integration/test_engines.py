@@ -1,5 +1,6 @@
 """Generated pipelines on act, gitlab-ci-local and Slurm: green, red, lost and allowed to fail."""
 
+import collections
 import json
 import os
 import shutil
@@ -34,6 +35,19 @@ MATRIX = f"""
     when.kind = "green"
     ci.before = [{{ uses = "./note", with.text = "{{odd}}" }}, 'export NOTED="${{NOTE-nothing}}"']
 """
+# Each step leaves a word in the file that STEPS names, unless it comes after a failure.
+MATRIX += r"""
+    [[overrides]]
+    when.kind = "green"
+    ci.before = [
+      'export STEPS=$(mktemp) PATH="/first:$PATH"',
+      { run = "export KEPT='{commit}'", continue-on-error = true },
+      { run = 'false; echo never >> "$STEPS"', continue-on-error = true },
+      { run = "exit 4", shell = "sh", continue-on-error = true },
+      { run = "import os\nprint('{commit}', file=open(os.environ['STEPS'], 'a'))", shell = "python" },
+      { run = 'echo "$KEPT" >> "$STEPS"', shell = "bash -eu {0}" },
+    ]
+"""
 NOTING_ACTION = """
     inputs: { text: {} }
     runs:
@@ -42,11 +56,28 @@ NOTING_ACTION = """
         - { shell: bash, env: { TEXT: "${{ inputs.text }}" }, run: 'echo "NOTE=$TEXT" >> "$GITHUB_ENV"' }
 """
 TESTS = """
-    import os
+    import os, subprocess
     def test_kind(record_property):
         for name in ("ODD", "NOTED"):
             record_property(name, os.environ.get(name))
         assert os.environ["KIND"] == "green"
+        commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)
+        assert open(os.environ["STEPS"]).read() == commit * 2
+        assert "/first" in os.environ["PATH"].split(":")[:2]
+"""
+KEEPING = """
+    threads = 1
+    env.KERNELS = "{root}/.orchestrator/kernels"
+    ci = { shards = 2, cache = ["{root}/.orchestrator/kernels", "never made"] }
+"""
+KERNEL_TEST = """
+    import os, pathlib, time
+    def test_kernel(record_property):
+        kernels = pathlib.Path(os.environ["KERNELS"])
+        record_property("warm", kernels.exists())
+        kernels.mkdir(exist_ok=True)
+        (kernels / __name__).touch()
+        time.sleep(1 if __name__ == "test_0" else 0)
 """
 GREEN, RED = "kind=green,allowed", "kind=red,lost"
 WITH_OURSELVES = os.pathsep.join([os.path.dirname(sys.executable), SEARCH_PATH])
@@ -141,6 +172,37 @@ def test_gitlab_is_red_with_a_lost_job(project, inner, wheel):
     assert_red_with_a_lost_job(run.cells)
 
 
+@pytest.mark.parametrize("service", ["act", "gitlab"])
+def test_the_next_pipeline_has_the_caches_and_its_shards_share_the_timings(
+    project, inner, wheel, service
+):
+    def play():
+        if service == "gitlab":
+            child = inner.cli("ci", "gitlab").expect(0).stdout
+            run = GitLabLocal(project, child, wheel, folder=inner.root.name)
+        else:
+            inner.cli("ci", "workflow", "--out", "../.github/workflows/m.yml").expect(0)
+            run = Act(project, wheel)
+        cell = run.cells[CELL]
+        assert cell["verdict"] == "passed", run.log
+        shard_of = {
+            test: worker["id"].split("-")[0]
+            for worker in cell["workers"]
+            for test in worker["tests"]
+        }
+        sizes = sorted(collections.Counter(shard_of.values()).values())
+        return sizes, {dict(test["properties"])["warm"] for test in cell["tests"]}
+
+    (inner.root / "test_a.py").unlink()
+    inner.matrix(KEEPING)
+    for number in range(4):
+        inner.write(f"test_{number}.py", KERNEL_TEST)
+    project.commit()
+    sizes, warm = play()
+    assert (sizes, "False" in warm) == ([2, 2], True)
+    assert play() == ([1, 3], {"True"})
+
+
 def test_a_job_in_a_container_runs_on_the_images_own_python(project, wheel, tmp_path):
     """The engine has no containers, so a virtual environment on PATH stands in for the image."""
     image = tmp_path / "image"
@@ -208,9 +270,16 @@ def test_a_slurm_job_gets_its_gpu_and_needs_no_network(fake_gpu_project, cluster
     project.write("test_a.py", f"import os\ndef test_in_a_copy_with_a_gpu(): {test}")
     project.cli("download", "wheels").expect(0)
     offline = {"UV_OFFLINE": "1", "UV_CACHE_DIR": str(project.new_out())}
+    offline["SBATCH_GRES"] = "gpu:1"
+    options = ["--wait", "--", "--gres", "gpu:1", "--comment=kept", "-G1", "--cpus-per-gpu=2"]
     result = submit(
-        project, cluster, ["--wheels", "wheels", "--copy"], "--wait", env=offline
+        project, cluster, ["--wheels", "wheels", "--copy"], *options, env=offline
     ).expect(0)
+    merge = cluster.job((result.out.parent / "merge.id").read_text().strip())
+    assert (
+        merge["Comment"],
+        "gpu" in str(merge.values()).replace(str(project.root.parent), ""),
+    ) == ("kept", False)
     assert result.cell["workers"][0]["gpus"]
     assert cluster.job(*job_ids(result).values())["Partition"] == "gpu"
 

@@ -63,6 +63,17 @@ STAND_INS = {
         done
         """,
     ),
+    "actions/cache/restore@v6": (
+        "path key restore-keys",
+        """
+        newest=$(ls -td "$CACHES/$IN_restore_keys"* 2>/dev/null | head -1) || true
+        [ -z "$newest" ] || tar -xf "$newest"
+        """,
+    ),
+    "actions/cache/save@v6": (
+        "path key",
+        'tar -cf "$CACHES/$IN_key-$RANDOM" --ignore-failed-read -T - <<< "$IN_path"',
+    ),
 }
 
 
@@ -74,6 +85,8 @@ class Act:
         home = project.new_out()
         self.artifacts = home / "artifacts"
         self.artifacts.mkdir(parents=True)
+        caches = project.root.with_name("caches")  # they outlast the run
+        caches.mkdir(exist_ok=True)
         command = [
             "act",
             "push",
@@ -85,10 +98,12 @@ class Act:
         command += ["--action-offline-mode", "--no-cache-server", "--container-daemon-socket=-"]
         command += ["--artifact-server-addr=127.0.0.1", "--cache-server-addr=127.0.0.1"]
         command += [f"--action-cache-path={home / 'cache'}", f"--env=ARTIFACTS={self.artifacts}"]
-        command += [f"--var=ORCHESTRATOR_INSTALL={install}"]
-        for number, (action, (inputs, script)) in enumerate(STAND_INS.items()):
-            _write_action(home / f"action{number}", inputs.split(), script)
-            command.append(f"--local-repository={action}={home / f'action{number}'}")
+        command += [f"--var=ORCHESTRATOR_INSTALL={install}", f"--env=CACHES={caches}"]
+        for action, (inputs, script) in STAND_INS.items():
+            name, version = action.split("@")
+            _write_action(home / name, inputs.split(), script)
+            repository = "/".join(name.split("/")[:2])
+            command.append(f"--local-repository={repository}@{version}={home / repository}")
         env = {"PATH": SEARCH_PATH, "ACT_DISABLE_VERSION_CHECK": "1"}
         result = project.call(*command, env=env)
         events = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
@@ -111,7 +126,7 @@ def _write_action(folder, inputs, script):
     env = {f"IN_{name.replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in inputs}
     step = {"shell": "bash", "working-directory": "${{ github.workspace }}", "env": env}
     runs = {"using": "composite", "steps": [{**step, "run": textwrap.dedent(script)}]}
-    folder.mkdir()
+    folder.mkdir(parents=True)
     action = {"inputs": {name: {"default": ""} for name in inputs}, "runs": runs}
     (folder / "action.yml").write_text(yaml.safe_dump(action))
 
@@ -129,7 +144,7 @@ class GitLabLocal:
         pipeline["stages"].insert(0, "build")
         for job in filter(lambda one: "script" in one, pipeline.values()):
             job.pop("image", None)
-            for need in job.get("needs", []):
+            for need in job.get("needs", [])[1:]:
                 assert need.pop("pipeline") == "$PARENT_PIPELINE_ID"
         for name, job in (parent_jobs or {}).items():
             pipeline[name] = {**job, "inherit": {"default": False, "variables": False}}

@@ -203,7 +203,7 @@ def test_rows_need_python_a_place_at_the_top_and_a_limit(load):
 def test_a_value_in_a_shell_line_stays_text_inside_any_quotes(load):
     odd = 'it\'s "$HOME" `id` $(id) {a}} \\\n*'
     places = ["{v}", '"{v}"', "'{v}'", '"$(printf %s {v})"', '"$(printf %s "{v}")"']
-    line = "# don't\nprintf '%s\\0' " + " ".join(places) + " \\'{v} ${A:-${B}} '${{ b }} {{v}}'"
+    line = "# don't\nprintf '%s\\0' " + " ".join(places) + " \\'{v} ${A:-${B}} '${{{{ b }} {{v}}'"
     text = f'ci.before = {json.dumps(line)}\naxes = {{ python = "3.14", v = {json.dumps(odd)} }}'
     [step] = load(text).cells[0].ci.before
     output = subprocess.check_output(["/bin/sh", "-c", step["run"]], env={"B": "b"}, text=True)

@@ -74,6 +74,11 @@ def test_a_job_has_the_vars_that_its_cells_share(jobs):
         (1, '"cuda"', {"options": "--gpus all"}),
         (1, '{ image = "cuda", options = "-u root" }', {"options": "-u root --gpus all"}),
         (1, '{ image = "cuda", options = "--gpus=2" }', {"options": "--gpus=2"}),
+        (
+            1,
+            '{ image = "cuda", env.NVIDIA_VISIBLE_DEVICES = "{env:NVIDIA_VISIBLE_DEVICES}" }',
+            {"options": "--env NVIDIA_VISIBLE_DEVICES"},
+        ),
         (0, '{ image = "cuda", entrypoint = [""], pull_policy = "always" }', {}),
         (
             1,
@@ -111,8 +116,47 @@ def test_git_comes_before_the_checkout_and_only_hosted_runners_upload_a_cache(ci
     assert yaml.safe_load(ci(text, "gitlab"))["m-py3.14"]["before_script"][0] == PROVIDE_GIT
 
 
+@posix_only
+def test_an_exported_path_outlasts_the_one_that_github_builds_for_a_container(ci, tmp_path):
+    steps = yaml.safe_load(ci(ONE_CELL + 'ci.before = "true"', "workflow"))["jobs"]["test"]["steps"]
+    [script] = [step["run"] for step in steps if step.get("name") == "Prepare the machine"]
+    added, image = tmp_path / "added", ["/usr/bin", "/bin"]
+    added.write_text("/tool\n")
+    env = {"PATH": ":".join(["/tool", *image]), "GITHUB_PATH": added, "GITHUB_ENV": os.devnull}
+    env["ORCHESTRATOR_BEFORE"] = 'export PATH="/a b:$PATH:/z"'
+    subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=env, check=True)
+    # As the runner does: the last line first, each folder once, and then the image's own.
+    path = dict.fromkeys([*reversed(added.read_text().splitlines()), *image])
+    assert list(path) == ["/a b", "/tool", *image, "/z"]
+
+
+def test_the_commit_is_filled_in_when_a_pipeline_runs_and_other_text_stays(ci, jobs, monkeypatch):
+    text = f"""{ONE_CELL}
+        vars.wheel = "wheel-{{commit}}"
+        [ci]
+        download = {{ pattern = "{{wheel}}", job = "build" }}
+        container = "${{{{REGISTRY}}}}/image:{{commit}}"
+        before = "echo {{commit}} {{{{commit}}}} ${{commit}} '${{{{{{{{ a.b }}}}'"
+    """
+    monkeypatch.setenv("GITHUB_SHA", "abc123")
+    [job] = jobs(text)
+    assert job["download"][0]["pattern"] == job["vars"]["wheel"] == "wheel-abc123"
+    assert job["container"] == "${REGISTRY}/image:abc123"
+    assert job["before"]["step1"]["run"] == "echo abc123 {commit} ${commit} '${{ a.b }}'"
+    assert not any("abc123" in ci(text, kind) for kind in ("workflow", "gitlab", "slurm"))
+    image = yaml.safe_load(ci(text, "gitlab"))["m-py3.14"]["image"]
+    assert image == "${REGISTRY}/image:${CI_COMMIT_SHA}"
+    assert jobs(f'vars.commit = "own"\n{text}')[0]["vars"]["wheel"] == "wheel-own"
+    monkeypatch.delenv("GITHUB_SHA")
+    assert "in a git checkout" in ci(text, "github", code=2)
+
+
 STEPS = st.sampled_from(
-    [{"run": "a"}, {"run": "b"}, {"uses": "x"}, {"uses": "y"}, {"uses": "y", "with": {"k": "v"}}]
+    [
+        *({"run": "a"}, {"run": "b"}, {"run": "a", "shell": "pwsh"}),
+        *({"uses": "x"}, {"uses": "y"}, {"uses": "y", "with": {"k": "v"}}),
+        *({"run": "a", "continue-on-error": True}, {"uses": "x", "continue-on-error": True}),
+    ]
 )
 
 
@@ -128,7 +172,10 @@ def test_each_job_gets_its_own_steps_in_its_own_order(lists):
                     step.get("uses", ""),
                     (*step.get("with", ()),),
                 )
-                played += [step] if slot.action else [{"run": x} for x in step["run"].split("\n")]
+                assert slot.shell == step.get("shell", "")
+                assert slot.may_fail == ("continue-on-error" in step)
+                lines = step.get("run", "").splitlines()
+                played += [{**step, "run": line} for line in lines] or [step]
         assert played == list(one.before)
 
 
@@ -143,8 +190,14 @@ def test_a_workflow_holds_no_text_of_a_step_and_knows_when_it_lacks_one(ci, tmp_
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "output"))
     ci(matrix("two"), "github", "--github-output")
-    changed = matrix("two").replace("@v1", "@v2")
-    assert "write it again" in ci(changed, "github", "--github-output", code=2)
+    assert os.environ["ORCHESTRATOR_SLOTS"] == "slots-8d0e3a28", "released workflows have this one"
+    for old, new in (
+        ("@v1", "@v2"),
+        ("uses", "continue-on-error = true, uses"),
+        ("before", 'cache = "a", before'),
+    ):
+        changed = matrix("two").replace(old, new)
+        assert "write it again" in ci(changed, "github", "--github-output", code=2)
 
 
 def test_each_workflow_has_a_check_of_its_own_and_keeps_it(ci, tmp_path):
@@ -175,18 +228,21 @@ def test_a_called_workflow_declares_its_secrets_and_cannot_cancel_its_caller(ci)
     assert plain["concurrency"]["group"] != both["concurrency"]["group"]
 
 
-@pytest.mark.parametrize("name", ["merge", "default", "image", "variables", "stages", "pages"])
+@pytest.mark.parametrize(
+    "name", ["merge", "timings", "default", "image", "variables", "stages", "pages"]
+)
 def test_no_job_takes_a_name_that_gitlab_reserves(ci, name):
     text = 'axes.python = ["3.12", "3.14"]\nci.batch = "python"'
     pipeline = yaml.safe_load(ci(text, "gitlab", name=name))
     stages = {key: job["stage"] for key, job in pipeline.items() if "script" in job}
-    assert stages == {f"{name}-2": "test", "merge": "merge"}
+    assert stages == {f"{name}-2": "test", "timings": "timings", "merge": "merge"}
 
 
 def test_gitlab_fetches_from_the_parents_jobs(ci):
     downloads = '[{ pattern = "a" }, { pattern = "b-*", job = "b" }, { pattern = "c", job = "b" }]'
     job = yaml.safe_load(ci(f"{ONE_CELL}ci.download = {downloads}", "gitlab"))["m-py3.14"]
-    assert job["needs"] == [{"pipeline": "$PARENT_PIPELINE_ID", "job": name} for name in "ab"]
+    parents = [{"pipeline": "$PARENT_PIPELINE_ID", "job": name} for name in "ab"]
+    assert job["needs"] == [{"job": "timings"}, *parents]
 
 
 def test_a_slurm_job_asks_for_what_its_selected_groups_need(ci):
@@ -196,7 +252,7 @@ def test_a_slurm_job_asks_for_what_its_selected_groups_need(ci):
     lines = [line for line in ci(text, "slurm").splitlines() if line.startswith("submit ")]
     options = "--partition=a100,h100 --gres=gpu:2 --time=90"
     assert [options in line for line in lines] == [True, True]
-    assert "--gres" not in ci(text, "slurm", "m-py3.14-parallel")
+    assert "--gres=gpu" not in ci(text, "slurm", "m-py3.14-parallel")
 
 
 @pytest.mark.parametrize(
@@ -211,6 +267,20 @@ def test_a_slurm_job_asks_for_what_its_selected_groups_need(ci):
         ("github", 'ci.download = { pattern = "a", path = "/opt" }', "from the project's root"),
         ("github", 'ci.container = { image = "a", option = "x" }', "did you mean 'options'"),
         ("github", 'ci.before = { uses = "./a", with.k = "{env:K}" }', "has no value before"),
+        ("github", 'ci.download.pattern = "a-${{ github.sha }}"', "here; write {commit}"),
+        ("gitlab", 'ci.before = "echo ${{secrets.A}}"', "ci.before.run: ${{secrets.A}} is not"),
+        ("slurm", 'vars.a = "${{ matrix.b }}"\nci.runs-on = "{a}"', "write an axis or a var"),
+        ("github", 'env.A = "{commit}"', "only under [ci]"),
+        ("github", 'ci.before.uses = "./a/{commit}"', "remove {commit}"),
+        ("gitlab", 'ci.download.pattern = "a-{commit}"', 'add job = "NAME"'),
+        ("github", 'ci.container = { image = "a", env.A = "{env:B}" }', "under its own name"),
+        ("github", 'ci.before = { uses = "./a", shell = "sh" }', "`shell` is for `run`"),
+        ("github", 'ci.before = { run = "a", shell = "zsh" }', '"bash -el {0}"'),
+        ("github", 'vars.a = "b c"\nci.before = { run = "{a}", shell = "pwsh" }', "export it"),
+        ("gitlab", 'axes.os = "windows"\nci.before = { run = "a", shell = "sh" }', "PowerShell"),
+        ("gitlab", 'ci.cache = "~/.cupy"', "outside the checkout"),
+        ("github", 'ci.cache = "$HOME/*"', "name a folder, without"),
+        ("github", 'ci.cache = "{root}/.orchestrator/"', "an earlier run's results"),
         ("slurm", 'axes.os = ["linux", "windows"]', "add --where os=linux"),
         ("slurm", 'ci.runs-on.group = "fleet"', "names no partition"),
     ],

@@ -26,7 +26,7 @@ def jobs(tmp_path):
     def jobs_for(text, *names):
         (tmp_path / "matrices").mkdir(exist_ok=True)
         (tmp_path / "matrices/m.toml").write_text(textwrap.dedent(text), encoding="utf-8")
-        return github.matrix(select(load_project(tmp_path), names))["include"]
+        return github.matrix(select(load_project(tmp_path), names), tmp_path)["include"]
 
     return jobs_for
 

@@ -11,7 +11,7 @@ import heapq
 import json
 from collections.abc import Iterable, Mapping
 
-from orchestrator.record.types import Record, module_of
+from orchestrator.runner.core.history import History
 
 _IMPORT_SECONDS = 0.01
 
@@ -34,16 +34,12 @@ def fingerprint(assignment: Mapping[str, int]) -> str:
     return hashlib.sha256(json.dumps(assignment, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def timings_of(record: Record) -> dict[str, dict[str, float]]:
-    """Seconds by cell and module. Under "" are the longest of any cell, for cells that are new."""
-    timings: dict[str, dict[str, float]] = {"": {}}
-    for cell in record["cells"]:
-        own: dict[str, float] = {}
-        for test in cell["tests"]:
-            if test["outcome"] != "not-run":
-                module = module_of(test["id"])
-                own[module] = own.get(module, 0) + test["seconds"]
-        timings[cell["id"]] = own
-        for module, seconds in own.items():
-            timings[""][module] = max(seconds, timings[""].get(module, 0))
-    return timings
+def seconds_of(timings: Mapping[str, History], cell_id: str) -> dict[str, float]:
+    """Return each module's time in a cell. A cell that is new gets the longest of any other."""
+    is_known = cell_id in timings and any(timings[cell_id].times.values())
+    longest: dict[str, float] = {}
+    for history in [timings[cell_id]] if is_known else timings.values():
+        for module in {module for modules in history.times.values() for module in modules}:
+            seconds = sum(history.seconds(group, module) for group in history.times)
+            longest[module] = max(seconds, longest.get(module, 0))
+    return dict(sorted(longest.items()))  # a sum in another order could round another way

@@ -75,9 +75,10 @@ class Selection:
         if not self._options.shard:
             return None
         index, count = self._options.shard
-        timings = self._options.timings or {}
         seconds: dict[str, float] = {}
-        for module, time in (timings.get(self._job.cell.id) or timings.get("", {})).items():
+        for module, time in shards.seconds_of(
+            self._options.timings or {}, self._job.cell.id
+        ).items():
             first = stays_with.get(module, module)
             seconds[first] = seconds.get(first, 0) + time
         dealt = shards.split((stays_with.get(name, name) for name in modules), count, seconds)
