@@ -104,10 +104,11 @@ class Oracle:
         shutil.copy(project.root.with_name("outside.txt"), folder)
         if self._package == "wheel":  # for which the tests are not there to be changed
             project.call("git", "checkout", "-q", "--", "tests", cwd=copy).expect(0)
-        env = {**project.env, "CFLAGS": f"-O0 -DFLAG={flag}", "VIRTUAL_ENV": str(folder / "env")}
+        env = {**project.env, "CFLAGS": f"-O0 -DFLAG={flag}"}
         subprocess.check_call([uv_path(), "venv", "-q", f"-p{sys.executable}", folder / "env"])
         editable = ["--editable"] * (self._package == "editable")
-        subprocess.check_call([uv_path(), "pip", "install", "-q", *editable, copy], env=env)
+        install = [uv_path(), "pip", "install", "-q", f"-p{folder / 'env'}"]  # nox sets UV_PYTHON
+        subprocess.check_call([*install, *editable, copy], env=env)
         probe = [folder / "env/bin/python", "-B", "-c", backends.PROBE]
         return subprocess.check_output(probe, env=env, text=True)
 
