@@ -14,6 +14,7 @@ from orchestrator.cli import shared
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.variables import misplaced
 from orchestrator.errors import CannotRun, UsageError
+from orchestrator.machine import sanitizers
 from orchestrator.matrix.keys import json_schema
 from orchestrator.matrix.mistakes import idle_groups
 from orchestrator.matrix.model import Cell, Project, bind, written_in
@@ -23,18 +24,30 @@ from orchestrator.pipelines.jobs import batches_of
 from orchestrator.pipelines.settings import ci_settings
 from orchestrator.protocol.ids import module_of
 from orchestrator.runner.paths import paths_not_on_disk
+from orchestrator.runner.wrappers import bad_wrappers
 
 EXAMPLE = "orchestrator check"
+_PYTEST_CONFIGS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--schema", action="store_true", help="print the JSON Schema instead")
 
 
+def _has_pyargs(cell: Cell, root: Path) -> bool:
+    """Whether the matrix, or a file that may hold pytest's `addopts`, has `--pyargs`."""
+    files = (folder / name for folder in (root / cell.cwd, root) for name in _PYTEST_CONFIGS)
+    return "--pyargs" in (*cell.pytest_args, *cell.tests) or any(
+        b"--pyargs" in file.read_bytes() for file in files if os.path.isfile(file)
+    )
+
+
 def _missing_paths(cell: Cell, root: Path) -> Iterator[str]:
     advice = "give its path from the project's root"
     paths = [("cwd", cell.cwd)]
-    if "--pyargs" not in cell.pytest_args:  # else the tests are in an installed package
+    if os.path.isfile(root / cell.cwd):
+        yield f"{written_in(cell, 'cwd')}: {cell.cwd} is not a folder; correct it"
+    if not _has_pyargs(cell, root):  # else the tests are in an installed package
         for group, entry in paths_not_on_disk(cell, root):
             if "{env:" not in entry:
                 where = written_in(cell, "groups", group, "paths")
@@ -106,7 +119,13 @@ def execute(args: argparse.Namespace) -> int:
     project = load_project(Path.cwd())
     cells = [bind(cell, project.root, None) for cell in project.cells]
     by_paths = {
-        (cell.cwd, cell.tests, cell.setup, *(group.paths for group in cell.groups)): cell
+        (
+            cell.cwd,
+            cell.tests,
+            cell.pytest_args,
+            cell.setup,
+            *(group.paths for group in cell.groups),
+        ): cell
         for cell in cells
     }
     by_install = {repr(cell.install): cell for cell in cells}
@@ -130,6 +149,11 @@ def execute(args: argparse.Namespace) -> int:
         except UsageError as error:
             problems += error.messages
     doubts += [f"matrices/{cell.matrix}.toml: {text}" for cell in cells for text in misplaced(cell)]
+    for cell in cells:
+        problems += bad_wrappers(cell, cell.group_names)
+        for group in cell.groups:
+            if clash := sanitizers.clash_with_wrapper(group):
+                problems.append(f"matrices/{cell.matrix}.toml: {clash}")
     problems += _idle_excludes(project)
     for text, is_mistake in idle_groups(cells, project.root):
         (problems if is_mistake else doubts).append(text)

@@ -19,6 +19,7 @@ from orchestrator.environments.store.folders import Store
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import sanitizers
+from orchestrator.matrix import placeholders
 from orchestrator.matrix.model import Group, bind
 from orchestrator.matrix.project import project_or_current
 from orchestrator.matrix.selection import select_one
@@ -60,7 +61,8 @@ def execute(args: argparse.Namespace) -> int:
     group = cell.group(selected.groups[0])
     # A cell with one group is selected whole by either name.
     names_group = not selected.is_whole or args.cell == f"{cell.id}-{group.name}"
-    env = variables(cell, group.env if names_group else cell.env, environment, os.environ)
+    own = {name: text for name, text in group.env.items() if placeholders.OUT not in text}
+    env = variables(cell, own if names_group else cell.env, environment, os.environ)
     if names_group or all(other.sanitizer == group.sanitizer for other in cell.groups):
         env.update(sanitizers.terminal_variables(cell, group, environment.python, env))
     if names_group:

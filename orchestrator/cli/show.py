@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli import shared
-from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
+from orchestrator.matrix.keys import GROUP_KEYS
 from orchestrator.matrix.layers import APPENDED
 from orchestrator.matrix.mistakes import ONLY_FOR_TESTS
 from orchestrator.matrix.model import Cell
@@ -59,9 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     for name in groups:
         group = cell.group(name)
         rows += [("", ""), (f"[groups.{name}]", "takes all the rest" if group.is_catch_all else "")]
-        written = {
-            key: getattr(group, key.replace("-", "_")) for key in (*SELECTORS, *GROUP_DEFAULTS)
-        }
+        written = {key: getattr(group, key.replace("-", "_")) for key in GROUP_KEYS}
         written["workers"] = group.workers or "auto"
         if group.command:
             written = {key: value for key, value in written.items() if key not in ONLY_FOR_TESTS}

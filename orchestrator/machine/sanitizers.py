@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import platform
 import re
@@ -161,6 +162,15 @@ def never_loaded(group: Group) -> str:
     )
 
 
+def clash_with_wrapper(group: Group) -> str | None:
+    """Return the message for an option of compute-sanitizer's that only we may give."""
+    words = itertools.dropwhile(lambda word: Path(word).stem != _COMPUTE_SANITIZER, group.wrapper)
+    taken = {word.partition("=")[0] for word in words} & {"--tool", "--log-file"}
+    if taken and group.sanitizer in DEVICE_TOOLS:
+        return f"group {group.name}: `sanitizer` sets {min(taken)}; take it out of `wrapper`"
+    return None
+
+
 def _device_wrapper(group: Group, log: str, env: Mapping[str, str]) -> tuple[str, ...]:
     """Add compute-sanitizer to the group's `wrapper`, or add our options where that names it."""
     wrapper = list(group.wrapper)
@@ -169,10 +179,8 @@ def _device_wrapper(group: Group, log: str, env: Mapping[str, str]) -> tuple[str
         named, wrapper = [len(wrapper)], [*wrapper, _find_compute_sanitizer(group, env)]
     after = named[0] + 1
     given = {word.partition("=")[0] for word in wrapper[after:]}
-    if taken := sorted(given & {"--tool", "--log-file"}):
-        raise CannotRun(
-            f"group {group.name}: `sanitizer` sets {taken[0]}; take it out of `wrapper`"
-        )
+    if clash := clash_with_wrapper(group):
+        raise CannotRun(clash)
     options = {"--tool": group.sanitizer, "--log-file": log.replace("%", "%%"), **_DEVICE_DEFAULTS}
     if group.command:  # with no worker inside to look, compute-sanitizer itself must object
         options["--require-cuda-init"] = "yes"

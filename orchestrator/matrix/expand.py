@@ -13,7 +13,7 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.keys import NOT_AXES, SETTINGS
 from orchestrator.matrix.kinds import Invalid, Place, Table
 from orchestrator.matrix.layers import Layer, merged
-from orchestrator.matrix.mistakes import find_idle_keys, find_strays
+from orchestrator.matrix.mistakes import find_idle_keys, find_stray_outs, find_strays
 from orchestrator.matrix.model import Cell, Matrix, NamedRow, make_cell
 
 MAX_CELLS = 10_000
@@ -153,7 +153,9 @@ def _cell(
     matrix: str, row: Row, layers: tuple[Layer, ...], stack: _Stack, place: Place
 ) -> Cell | None:
     settings = dict(stack.settings)
-    own = placeholders.cell_values(row.axes, settings.get("vars", {}))
+    # The matrix's own session has the bare name.
+    name = name_of(matrix, row.axes, row.named) if row.axes or row.named else f"{matrix}-env"
+    own = placeholders.cell_values(name, row.axes, settings.get("vars", {}))
     problems_before = len(place.problems)
     for key in stack.templated:
         source = next(layer.place for layer in reversed(layers) if key in layer.table)
@@ -162,6 +164,7 @@ def _cell(
         try:
             filled = placeholders.map_strings(settings[key], fill)
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))
+            find_stray_outs(key, filled, source)
         except Invalid:
             _blame_placeholders(key, layers, values)
     if {"environment", "interpreter"} <= settings.keys():
@@ -174,8 +177,6 @@ def _cell(
             for rule in settings["xfail"]
             if {"error", "reason"} <= rule.keys() and axis.matches(row.axes, rule.get("when", {}))
         ]
-    # The matrix's own session has the bare name.
-    name = name_of(matrix, row.axes, row.named) if row.axes or row.named else f"{matrix}-env"
     try:
         cell = make_cell(name, matrix, row.axes, settings, layers)
     except Invalid as error:

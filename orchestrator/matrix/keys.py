@@ -197,7 +197,11 @@ _CI = table_of(
     },
     misplaced=_AT_THE_TOP,
 )
-_GROUP = table_of({**SELECTORS, **GROUP_DEFAULTS}, misplaced=_AT_THE_TOP)
+_JUNIT = not_empty(PATHS, '; name the files, such as "{out}/*.xml"').described(
+    "Globs of the JUnit files that the group's command writes. Their tests become its entries."
+)
+GROUP_KEYS = {**SELECTORS, "junit": _JUNIT, **GROUP_DEFAULTS}
+_GROUP = table_of(GROUP_KEYS, misplaced=_AT_THE_TOP)
 
 SETTINGS = {
     **_CELL_KEYS,
@@ -296,6 +300,7 @@ MATRIX_FILE = table_of(
     misplaced={
         **dict.fromkeys(axes.BUILT_IN, "is an axis; move it under [axes]"),
         **dict.fromkeys(SELECTORS, _OF_A_GROUP),
+        "junit": "belongs to a group with a `command`; move it under [groups.NAME]",
     },
 )
 CELL_SETTINGS = table_of(SETTINGS)

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from orchestrator.errors import suggest
 from orchestrator.matrix import markers, placeholders
@@ -26,6 +27,7 @@ from orchestrator.protocol.ids import TestId
 from orchestrator.protocol.selectors import takes
 
 ONLY_FOR_TESTS = ("threads", "iterations", "workers", "split", "isolate", "max-tests", "fixtures")
+_MAY_HOLD_OUT = ("command", "junit", "env")
 _IN_A_ROW = "is a setting, and a row holds axes; use [[overrides]]"
 _ANY_TEXT = "\0" * 40  # only a `*` matches it
 _ADVICE = (
@@ -100,6 +102,22 @@ def find_idle_keys(layers: Sequence[Layer], settings: Table) -> None:
                 if group.get(key, 1) != 1:
                     here = place.at("groups").at(name).at(key)
                     here.complain("has no effect on a `command`, which runs once; remove it")
+
+
+def find_stray_outs(key: str, value: Any, place: Place) -> None:
+    """Complain of `{out}` in a setting that is not a command's own."""
+    if key == "groups":
+        value = {
+            name: {own: item for own, item in group.items() if own not in _MAY_HOLD_OUT}
+            if "command" in group
+            else group
+            for name, group in value.items()
+        }
+    for dotted, text in placeholders.strings_in(value, key):
+        if "{out}" in text and "out" in placeholders.names_in(text):
+            place.at(dotted).complain(
+                "{out} is a command's folder; use it in its group's `command`, `junit` or `env`"
+            )
 
 
 def idle_groups(cells: Sequence[Cell], root: Path) -> Iterator[tuple[str, bool]]:

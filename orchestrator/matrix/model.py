@@ -37,6 +37,7 @@ class Group(NamedTuple):
     markers: str = ""
     uses: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
+    junit: tuple[str, ...] = ()
     iterations: int = 1
     split: choices.Split = "module"
     exclusive: bool = False
@@ -236,6 +237,13 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
                     "make them two groups"
                 )
             table.update(threads=1, iterations=1, workers=1)
+            # Beside it, another cell or group could write the files that it is judged by.
+            if not all(
+                glob.startswith(("{out}", placeholders.OUT)) for glob in own.get("junit", ())
+            ):
+                table["exclusive"] = True
+        elif "junit" in own:
+            raise Invalid(f"{name!r} has `junit` but no `command`; add one, or remove the key")
         if "min-threaded" in table:
             table["min-threaded"] = float(table["min-threaded"].removesuffix("%")) / 100
         if table["workers"] == "auto":

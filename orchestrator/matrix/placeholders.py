@@ -1,7 +1,8 @@
 """Fill the placeholders of a matrix, in two passes.
 
 Axes and vars are filled when the matrix is read. `{root}` and `{env:NAME}` wait until a cell
-runs, so that the record holds no secret and no path of the machine that wrote it.
+runs, so that the record holds no secret and no path of the machine that wrote it. `{out}` then
+becomes `OUT`, which is replaced each time that its command starts.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ _NAME = r"env:\w+|[A-Za-z_][\w-]*"
 TOKEN = re.compile(rf"\{{\{{(?:({_NAME})\}}\}})?|\{{({_NAME})\}}")
 # What {commit} becomes in [ci]. Each service puts the commit in its place, once that is known.
 COMMIT = "@ORCHESTRATOR_COMMIT@"
+OUT = "\0out"  # no setting or variable can hold a NUL
 _MAX_LENGTH = 100_000
 _PLAIN_VALUE = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 _QUOTING = re.compile(r"""\\?['"]|\\[\\$]|\$\(|[()]""")
@@ -54,9 +56,9 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def cell_values(axes: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """Return what a cell's placeholders stand for. An axis wins over a var of its name."""
-    values = {key_of(name): value for name, value in variables.items()}
+def cell_values(cell: str, axes: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Return what a cell's placeholders stand for. An axis wins over a var, and both over ours."""
+    values = {"cell": escaped(cell), **{key_of(name): value for name, value in variables.items()}}
     values.update((key_of(axis), escaped(value)) for axis, value in axes.items())
     if "cuda" in axes:
         values.update(zip(("cuda_major", "cuda_minor"), axes["cuda"].split("."), strict=False))
@@ -71,6 +73,8 @@ def fill(text: str, values: Mapping[str, str], within: tuple[str, ...] = ()) -> 
     def replacement(token: re.Match[str]) -> str:
         name = token[2]
         if not name or name == "root" or name.startswith("env:"):
+            return token[0]
+        if name == "out" and name not in values:
             return token[0]
         if name in within or len(within) > 20:
             raise Invalid(f"the var {{{name}}} refers to itself; break the cycle")
@@ -90,7 +94,7 @@ def _unknown(name: str, values: Mapping[str, str]) -> str:
         return '{cuda_minor} needs a cuda value with a minor version, such as "13.0"'
     if name == "commit":
         return "{commit} has a value only under [ci]; a test can read it with `git rev-parse HEAD`"
-    advice = suggest(name, {*values, "root", "cuda_major", "cuda_minor"} - {key_of(name)})
+    advice = suggest(name, {*values, "root", "out", "cuda_major", "cuda_minor"} - {key_of(name)})
     return f"unknown placeholder {{{name}}}; {advice} (for a literal brace, write {{{{)"
 
 
@@ -103,6 +107,8 @@ def finish(text: str, root: str, environ: Mapping[str, str] | None) -> str:
             return f"{{{escaped}}}" if escaped else "{"
         if name == "root":
             return root
+        if name == "out":
+            return OUT
         if environ is None or not name.startswith("env:"):
             return token[0]
         if name[4:] not in environ:

@@ -113,13 +113,18 @@ def _shared(tables: Sequence[Mapping[str, str]]) -> dict[str, str]:
 def _vars_of(cell: Cell) -> dict[str, str]:
     """Return each var's value in this cell. `{root}` and `{env:NAME}` stay as they are."""
     written = cell.settings.get("vars", {})
-    values = {"commit": placeholders.COMMIT, **placeholders.cell_values(cell.axes, written)}
+    values = {
+        "commit": placeholders.COMMIT,
+        **placeholders.cell_values(cell.id, cell.axes, written),
+    }
     filled = {}
     for name in written:
         # A var may need an axis that this row lacks. That is no error while no setting uses it.
         with contextlib.suppress(Invalid):
             text = placeholders.fill(values[placeholders.key_of(name)], values)
-            filled[name] = placeholders.finish(text, "{root}", None)
+            filled[name] = placeholders.finish(text, "{root}", None).replace(
+                placeholders.OUT, "{out}"
+            )
     return filled
 
 

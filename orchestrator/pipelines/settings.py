@@ -56,7 +56,7 @@ def ci_settings(cell: Cell) -> Ci:
 
 def _refuse_expressions(cell: Cell) -> None:
     """Refuse GitHub's `${{ }}`, which no service would evaluate in a job's settings."""
-    values = placeholders.cell_values(cell.axes, cell.settings.get("vars", {}))
+    values = placeholders.cell_values(cell.id, cell.axes, cell.settings.get("vars", {}))
     for place, table in cell.layers:
         for key, written in placeholders.strings_in(table.get("ci"), "ci"):
             for text in _with_its_vars(written, values):

@@ -50,6 +50,10 @@ class TestId(NamedTuple):
         return [*found, "."]
 
 
+def command_id(group: str) -> str:
+    return f"{COMMANDS}::{group}"
+
+
 def module_of(test_id: str) -> str:
     """`TestId.parse(test_id).module`, at the speed that loops over every test need."""
     return test_id.partition("::")[0]

@@ -188,6 +188,8 @@ class PytestOptions(TypedDict, total=False):
     shuffle_seed: int
     report_chars: str
     junit_family: str
+    junit_prefix: str
+    junit_suite_name: str
 
 
 class Facts(TypedDict, total=False):
@@ -304,6 +306,21 @@ class Failing(TypedDict):
     details: str
 
 
+class Expired(TypedDict):
+    """The running test has passed pytest-timeout's limit, and the worker waits to be ended."""
+
+    e: Literal["expired"]
+    seconds: float
+
+
+class SuiteProperty(TypedDict):
+    """A call of `record_testsuite_property`."""
+
+    e: Literal["property"]
+    name: str
+    value: str
+
+
 class Attempt(Result):
     """One attempt at a test."""
 
@@ -407,6 +424,8 @@ WorkerEvent = (
     | Ask
     | Collected
     | Failing
+    | Expired
+    | SuiteProperty
     | Attempt
     | Once
     | LateFailure

@@ -75,6 +75,9 @@ class Result(_Result, total=False):
     uses: list[str]  # the fixtures of a test that was given copies
     subtests: list[Subtest]
     properties: list[list[str]]  # [name, value] from record_property
+    junit: dict[str, str]  # attributes of its test case, where they are not the usual ones
+    junit_output: dict[str, str]  # "system-out" and "system-err", as `junit_logging` asks
+    reported_in: list[str]  # for a test of a command: the JUnit files that gave it this outcome
     leaks: list[Leak]
     diagnosis: Diagnosis
     xfail_rule: str  # the reason of the [[xfail]] rule that matched

@@ -21,6 +21,8 @@ def _path_pattern(glob: str) -> re.Pattern[str]:
             pieces = re.split(r"(\*+|\?|\[[^\]]+\])", part)
             either = "".join(map(_piece, pieces))
             pattern += f"(?:{re.escape(part)}|{either})/"
+    if re.fullmatch(r"\w+(\.\w+)+", glob) and not glob.endswith(".py"):  # as for --pyargs
+        pattern += rf"|(?:[^/]+/)*{glob.replace('.', '/')}(?:\.py)?/"
     return re.compile(pattern)
 
 

@@ -27,6 +27,7 @@ from orchestrator.record.types import (
     Worker,
     empty_cell,
     module_of,
+    runnable_id,
 )
 from orchestrator.record.verdicts import deciding, settle
 
@@ -66,6 +67,7 @@ class _CellBuilder:
         self.fields = empty_cell(cell_id)
         self.remarks = _Remarks()
         self.workers: dict[str, Worker] = {}
+        self.properties: dict[tuple[str, str], None] = {}  # each worker repeats them
         self._tests: dict[str, Test] = {}
         self._uncollected: dict[str, Test] = {}
         self._warnings: dict[str, PytestWarning] = {}
@@ -162,9 +164,16 @@ class _CellBuilder:
         )
         # Modules finish in any order; within one, the order is pytest's.
         tests = [*self._tests.values(), *unknown]
+        # A command's tests speak for it, unless it went wrong in a way that they do not show.
+        if told := {runnable_id(test) for test in tests if "reported_in" in test}:
+            tests = [
+                test for test in tests if test["id"] not in told or test["outcome"] != "passed"
+            ]
         cell["tests"] = sorted(tests, key=lambda test: module_of(test["id"]))
         if self.workers:
             cell["workers"] = [*self.workers.values()]
+        if self.properties:
+            cell["properties"] = [*map(list, self.properties)]
         if self._warnings:
             cell["warnings"] = [*self._warnings.values()]
         if self._summaries:
@@ -214,6 +223,7 @@ class Builder:
                 "begin"
                 | "ask"
                 | "failing"
+                | "expired"
                 | "once"
                 | "retire"
                 | "abort"
@@ -254,6 +264,8 @@ class Builder:
                 cells[cell_id].add_import(event["module"], sender or "")
             case "facts":
                 cells[cell_id].add_facts(event["facts"])
+            case "property":
+                cells[cell_id].properties[event["name"], event["value"]] = None
             case "summary":
                 cells[cell_id].add_summary(event)
             case "warning":

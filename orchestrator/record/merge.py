@@ -10,7 +10,16 @@ from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.outcomes import FAILING
 from orchestrator.record.builder import attempts_of
 from orchestrator.record.causes import grouped
-from orchestrator.record.types import EVER_FAILED, FORMAT, Cell, Problem, Record, Test, empty_cell
+from orchestrator.record.types import (
+    EVER_FAILED,
+    FORMAT,
+    Cell,
+    Problem,
+    Record,
+    Test,
+    empty_cell,
+    runnable_id,
+)
 from orchestrator.record.verdicts import NEVER_RAN, missing_shards, never_ran, settle
 
 T = TypeVar("T")
@@ -18,7 +27,7 @@ _STOPPED = "its job was stopped: cancelled, preempted or out of time"
 _MOST_SHARDS_NAMED = 20
 _CELL_LISTS = (
     *("groups", "groups_without_gpu", "shards", "setup", "workers"),
-    *("problems", "notices", "advice", "warnings", "summaries"),
+    *("problems", "notices", "advice", "warnings", "summaries", "properties"),
 )
 
 
@@ -186,6 +195,9 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
         cell["groups_without_gpu"] = without_gpu
     tests: dict[str, Test] = {}
     for part in parts:
+        for test in part["tests"]:
+            if "reported_in" in test:  # the command has run again, and may need no entry now
+                tests.pop(runnable_id(test), None)
         for test in part["tests"]:
             is_made_up_for = test.get("excused") and test["group"] not in without_gpu
             if not is_made_up_for:

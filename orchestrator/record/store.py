@@ -201,6 +201,8 @@ def _impossible(record: Record) -> str | None:
         for shard in cell.get("shards", []):
             if not 1 <= shard["index"] <= shard["count"] <= MAX_SHARDS:
                 return f"there is no shard {shard['index']}/{shard['count']}"
+        if any(len(pair) < 2 for pair in cell.get("properties", [])):
+            return "a property of a cell lacks its name or its value"
         for test in cell["tests"]:
             for attempt in (test, *test.get("attempts", [])):
                 if any(len(pair) < 2 for pair in attempt.get("properties", [])):

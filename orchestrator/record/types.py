@@ -6,6 +6,7 @@ Times are seconds since the epoch. The fields of a result are in protocol/outcom
 
 from typing import Any, Literal, TypedDict, get_args
 
+from orchestrator.protocol.ids import command_id
 from orchestrator.protocol.ids import module_of as module_of
 from orchestrator.protocol.outcomes import FAILING as FAILING
 from orchestrator.protocol.outcomes import OUTCOMES as OUTCOMES
@@ -132,6 +133,9 @@ class CellDetails(TypedDict, total=False):
     summaries: list[str]  # what plugins printed in pytest's terminal summary
     report_chars: str  # pytest's -r flags, where they ask for more than failures
     junit_family: str  # pytest's setting, where it is not xunit2
+    junit_prefix: str
+    junit_suite_name: str  # where it is not "pytest"
+    properties: list[list[str]]  # [name, value] from record_testsuite_property
     started: float
     ended: float
 
@@ -173,6 +177,11 @@ class Record(_Record, RecordDetails):
 
 def empty_cell(cell_id: str, verdict: Verdict = "error") -> Cell:
     return Cell(id=cell_id, axes={}, verdict=verdict, facts={}, packages={}, tests=[])
+
+
+def runnable_id(test: Test) -> str:
+    """The id by which an entry is run: its own, or that of the command that reported it."""
+    return command_id(test["group"]) if "reported_in" in test else test["id"]
 
 
 def results_of(cell: Cell) -> list[Result]:

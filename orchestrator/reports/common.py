@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from orchestrator.files import shell_words
-from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.ids import command_id
 from orchestrator.protocol.outcomes import without_colours
-from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test
+from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test, runnable_id
 from orchestrator.record.verdicts import rate_of
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -44,8 +44,8 @@ def first_few(names: Sequence[str], limit: int) -> str:
 
 
 def is_command(test: Test) -> bool:
-    """Whether the entry stands for a `command` group."""
-    return TestId.parse(test["id"]) == TestId("command", test["group"])
+    """Whether the entry is a `command` group's own, or a test that the command reported."""
+    return runnable_id(test) == command_id(test["group"])
 
 
 def tally(tests: Iterable[Test]) -> str:

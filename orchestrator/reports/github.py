@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from orchestrator.protocol.ids import COMMANDS
 from orchestrator.protocol.messages import bounded
 from orchestrator.record.causes import Cause, causes
 from orchestrator.record.types import Record, module_of
@@ -83,7 +84,7 @@ def _escaped(text: str, also: str = "") -> str:
 def _annotation(cause: Cause, record: Record, prefix: Path) -> str:
     """The workflow command that marks a cause. `prefix` is the project's path in its repository."""
     fields = {}
-    if cause.failures and not common.is_command(test := cause.failures[0].test):
+    if cause.failures and module_of((test := cause.failures[0].test)["id"]) != COMMANDS:
         fields["file"] = (prefix / module_of(test["id"])).as_posix()
         fields["line"] = str(test.get("line", 1))
     fields["title"] = summary.extent(cause, record).removeprefix("in ")

@@ -1,7 +1,7 @@
 """JUnit XML, with pytest's names and one suite for each cell.
 
 It is valid against the xunit2 schema that pytest uses, in which a test case has no `<properties>`.
-A suite that sets `junit_family` to an older one gets them there.
+A suite that sets `junit_family` to an older one gets them there, and `file` and `line`.
 """
 
 from __future__ import annotations
@@ -9,11 +9,11 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from orchestrator.files import writing
-from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import FAILING, Cell, Problem, Record, Test
 from orchestrator.reports.common import ENTITIES, failure_text, leak_text, legible
 
@@ -24,6 +24,7 @@ _ELEMENTS = {
 }
 _IN_ATTRIBUTE = {**ENTITIES, **str.maketrans({'"': "&quot;", "\n": "&#10;", "\t": "&#9;"})}
 _PLAIN = re.compile(r"[\w ./:\[\]-]*", re.ASCII)
+_XML_NAME = re.compile(r"(?!xml)[A-Za-z_][\w.-]*", re.ASCII)
 
 
 def _quoted(value: object) -> str:
@@ -31,9 +32,12 @@ def _quoted(value: object) -> str:
     return f'"{text if _PLAIN.fullmatch(text) else legible(text).translate(_IN_ATTRIBUTE)}"'
 
 
+def _attributes(values: Mapping[str, object]) -> str:
+    return "".join(f" {name}={_quoted(value)}" for name, value in values.items())
+
+
 def _element(tag: str, text: str = "", **attributes: object) -> str:
-    written = "".join(f" {name}={_quoted(value)}" for name, value in attributes.items())
-    return f"<{tag}{written}>{legible(text).translate(ENTITIES)}</{tag}>"
+    return f"<{tag}{_attributes(attributes)}>{legible(text).translate(ENTITIES)}</{tag}>"
 
 
 def _properties(pairs: list[list[str]]) -> str:
@@ -41,14 +45,37 @@ def _properties(pairs: list[list[str]]) -> str:
     return f"<properties>{inner}</properties>"
 
 
-def junit_names(test: Test) -> tuple[str, str]:
-    """The `classname` and the `name` that pytest would give."""
+def _names(test: Test, prefix: str) -> tuple[str, str]:
+    """The `classname` and the `name` that pytest would give, or that a command gave."""
+    own = test.get("junit", {})
     test_id = TestId.parse(test.get("nodeid", test["id"]))
     # With --pyargs, pytest's own id holds the path of the environment, or no path at all.
     if not test_id.module or "site-packages/" in test_id.module:
         test_id = TestId(TestId.parse(test["id"]).module, test_id.name)
-    names = [test_id.module.replace("/", ".").removesuffix(".py"), *test_id.scopes]
-    return ".".join(names[:-1]), names[-1] + test_id.parameters
+    *outer, name = [test_id.module.replace("/", ".").removesuffix(".py"), *test_id.scopes]
+    classname = ".".join([prefix, *outer] if prefix else outer)
+    return own.get("classname", classname), own.get("name", name + test_id.parameters)
+
+
+def _mark(test: Test) -> str:
+    """What tells a command's test from the same one in another group."""
+    mark = f"@{test['group']}"
+    return mark if "reported_in" in test and test["id"].endswith(mark) else ""
+
+
+def ids_by_names(record: Record) -> dict[tuple[str, str], str]:
+    """Map JUnit's names to a record's test ids. The names do not say where a path ends."""
+    ids: dict[tuple[str, str], str] = {}
+    for cell in record["cells"]:
+        for prefix in dict.fromkeys(("", cell.get("junit_prefix", ""))):
+            for test in cell["tests"]:
+                module: Test = {**test, "id": module_of(test["id"]), "junit": {}}
+                module["nodeid"] = module_of(test.get("nodeid", test["id"]))
+                ids.setdefault(_names(module, prefix), module["id"])
+                classname, name = _names(test, prefix)
+                ids.setdefault((classname, name), test["id"])
+                ids[classname, name + _mark(test)] = test["id"]
+    return ids
 
 
 def _properties_of(test: Test) -> list[list[str]]:
@@ -61,7 +88,8 @@ def _properties_of(test: Test) -> list[list[str]]:
     return pairs
 
 
-def _test_case(test: Test, is_xunit2: bool) -> str:
+def _test_case(test: Test, cell: Cell) -> str:
+    is_xunit2 = "junit_family" not in cell
     pairs, outcome = _properties_of(test), test["outcome"]
     output = [f"[[PROPERTY|{name}={value}]]" for name, value in pairs if is_xunit2]
     inner = "" if is_xunit2 else _properties(pairs)
@@ -71,19 +99,29 @@ def _test_case(test: Test, is_xunit2: bool) -> str:
         inner += _element(tag, text, type=kind, message=test.get("message", outcome))
     elif outcome == "flaky":
         output.append(f"Passed on retry, after:\n{failure_text(test)}")
-    if output:
+    logged = test.get("junit_output", {})
+    if output := [*output, *filter(None, [logged.get("system-out")])]:
         inner += _element("system-out", "\n".join(output))
-    classname, name = junit_names(test)
-    names = f"classname={_quoted(classname)} name={_quoted(name)} group={_quoted(test['group'])}"
-    return f'<testcase {names} time="{test["seconds"]:.3f}">{inner}</testcase>\n'
+    if "system-err" in logged:
+        inner += _element("system-err", logged["system-err"])
+    classname, name = _names(test, cell.get("junit_prefix", ""))
+    own = test.get("junit", {})
+    attributes = {"classname": classname, "name": name + _mark(test), "group": test["group"]}
+    attributes["time"] = own.get("time") or f"{test['seconds']:.3f}"
+    if not is_xunit2:
+        rest = {"file": module_of(test.get("nodeid", test["id"])), **own}
+        attributes |= {
+            k: v for k, v in rest.items() if k not in attributes and _XML_NAME.fullmatch(k)
+        }
+    return f"<testcase{_attributes(attributes)}>{inner}</testcase>\n"
 
 
 def _suite(
-    name: str, tests: list[Test], problems: list[Problem], cell: Cell | None
+    names: Mapping[str, str], tests: list[Test], problems: list[Problem], cell: Cell | None
 ) -> Iterator[str]:
     counts = Counter(_ELEMENTS.get(test["outcome"]) for test in tests)
     yield (
-        f'<testsuite name={_quoted(name)} tests="{len(tests) + len(problems)}" '
+        f'<testsuite{_attributes(names)} tests="{len(tests) + len(problems)}" '
         f'failures="{counts["failure"]}" errors="{counts["error"] + len(problems)}" '
         f'skipped="{counts["skipped"]}" time="{sum(test["seconds"] for test in tests):.3f}"'
     )
@@ -94,13 +132,12 @@ def _suite(
         about = {"verdict": cell["verdict"], **cell["facts"], **cell["axes"]}
         recorded = dict.fromkeys(
             (key, value)
-            for test in tests
-            for key, value in test.get("properties", [])
-            if key not in about
+            for owner in (cell, *tests)
+            for key, value, *_ in owner.get("properties", [])
+            if owner is cell or key not in about
         )
         yield _properties([[key, str(value)] for key, value in [*about.items(), *recorded]]) + "\n"
-    is_xunit2 = not (cell and "junit_family" in cell)
-    yield from (_test_case(test, is_xunit2) for test in tests)
+        yield from (_test_case(test, cell) for test in tests)
     # Whatever makes a cell red is a test case too, or a CI service would show it as green.
     for problem in problems:
         error = _element("error", problem.get("details", ""), message=problem["message"])
@@ -113,7 +150,11 @@ def write_junit(record: Record, path: Path) -> None:
     with writing(path) as file:
         file.write('<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="nox-orchestrator">\n')
         for cell in record["cells"]:
-            file.writelines(_suite(cell["id"], cell["tests"], cell.get("problems", []), cell))
+            names = {"name": cell["id"]}
+            if name := cell.get("junit_suite_name"):
+                is_alone = len(record["cells"]) == 1
+                names = {"name": name if is_alone else f"{name}-{cell['id']}", "id": cell["id"]}
+            file.writelines(_suite(names, cell["tests"], cell.get("problems", []), cell))
         if problems := record.get("problems"):
-            file.writelines(_suite("orchestrator", [], problems, None))
+            file.writelines(_suite({"name": "orchestrator"}, [], problems, None))
         file.write("</testsuites>\n")

@@ -162,5 +162,5 @@ def whole(job: Job, recorded: types.Cell) -> Job:
             seen.update(worker["tests"])
     if not recorded["tests"]:
         return job
-    rest = (test["id"] for test in recorded["tests"] if not test.get("excused"))
+    rest = (types.runnable_id(test) for test in recorded["tests"] if not test.get("excused"))
     return job._replace(only=frozenset(rest) - seen, scripts=scripts)

@@ -12,6 +12,7 @@ import pytest
 from . import hooks
 from .collect.collection import Collection
 from .health.cell_check import CellCheck
+from .junit import Junit
 from .link import Link
 from .loop import Loop
 from .options import Options
@@ -22,6 +23,7 @@ from .session.needs import Needs
 from .session.shared_files import SharedFiles
 from .session.summaries import Summaries
 from .status import Status
+from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     from .session.lead import Lead
@@ -37,7 +39,7 @@ def main(link: Link) -> None:
     link.begin("start-up")
     facts = CellCheck(link)
     options, status, summaries = Options(link), Status(link), Summaries()
-    plugins: list[object] = [_OwnHooks(), status, summaries, options]
+    plugins: list[object] = [_OwnHooks(), status, summaries, options, Junit(link, options.taken)]
     gc.freeze()
     gc.enable()
     if facts.is_the_named_cell():
@@ -56,7 +58,7 @@ def main(link: Link) -> None:
             membership = Membership(link, needs)
             collection = Collection(link, needs, membership, options)
             part = Loop(link, options, collection, membership, facts)
-            plugins += [SharedFiles(link), membership, collection]
+            plugins += [SharedFiles(link), membership, collection, Timeouts(link)]
         try:
             code = pytest.main(args, [HooksOf(plugin) for plugin in (*plugins, part)])
         except Exception as error:

@@ -141,8 +141,6 @@ class Options:
             pytest_internals.hide_file_names(reporter)  # or one would start the text of a crash
             if chars := "".join(char for char in reporter.reportchars if char in "sxXp"):
                 self.taken["report_chars"] = chars
-        if hasattr(config.option, "xmlpath") and config.getini("junit_family") != "xunit2":
-            self.taken["junit_family"] = config.getini("junit_family")
         if cov.settings_of(config) != self._coverage_settings:
             self.taken["hooks_set_coverage"] = True
             cov.divert(config.known_args_namespace, self._worker)

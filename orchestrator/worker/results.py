@@ -13,6 +13,7 @@ from ..protocol import selectors
 from ..protocol.messages import bounded
 from ..protocol.outcomes import Outcome, Result, Subtest
 from ..protocol.outcomes import without_colours as without_colours
+from .junit import JUNIT
 from .link import Link
 
 Report = pytest.TestReport | pytest.CollectReport
@@ -168,6 +169,8 @@ class Results:
                 attempts.append([])
             attempts[-1].append(report)
         results = [summarised(item, attempt) for attempt in attempts or [[]]]
+        if junit := item.config.stash.get(JUNIT, None):
+            junit.describe(item, results[-1], attempts[-1] if attempts else [])
         if self._torn_down:
             # A retry on its own would not meet another test's fixture, and so would prove nothing.
             is_anothers = not self._torn_down.issubset(getattr(item, "fixturenames", ()))

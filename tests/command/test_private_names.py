@@ -54,6 +54,13 @@ OF_PYTEST = """
         internals.load_conftest(pytestconfig, path)
         assert str(path) in internals.conftests_of(pytestconfig)
 
+    def test_catch_junit_calls(request):
+        seen = []
+        take_attributes = internals.catch_junit_calls(request.config, lambda *pair: seen.append(pair))
+        request.getfixturevalue("record_testsuite_property")("a", 1)
+        request.getfixturevalue("record_xml_attribute")("b", 2)
+        assert (seen, take_attributes(), take_attributes()) == ([("a", "1")], {"b": "2"}, {})
+
     def test_capture_into_files(pytestconfig):
         internals.capture_into_files(pytestconfig, "named")
         os.write(2, b"said")

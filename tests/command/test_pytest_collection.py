@@ -188,7 +188,10 @@ def test_options_with_an_equals_sign_name_paths_from_the_root_too(project):
 )
 def test_a_wrapper_that_cannot_work_is_refused_with_what_to_use(project, wrapper, advice):
     project.matrix(f"wrapper = {json.dumps(wrapper)}")
-    assert advice in project.run().expect(2).stderr
+    refusal = project.run().expect(2).stderr
+    assert "matrices/m.toml: wrapper: " in refusal
+    assert advice in refusal
+    assert project.cli("check").expect(2).stderr == refusal
 
 
 def test_an_item_that_a_hook_adds_for_the_whole_session_runs_once_and_last(project):
@@ -211,15 +214,18 @@ def test_an_item_that_a_hook_adds_for_the_whole_session_runs_once_and_last(proje
     assert "so each worker imports every module" in notice
 
 
-def test_junit_names_under_pyargs_do_not_hold_the_environment(own_project):
-    own_project.matrix('threads = 1\npytest-args = ["--pyargs", "installed"]')
-    own_project.write("pytest.ini", "[pytest]")
+def test_under_pyargs_paths_may_be_dotted_and_junit_names_hold_no_environment(own_project):
+    own_project.matrix('threads = 1\ntests = "installed"\ngroups.own.paths = "installed.test_a"')
+    own_project.cli("check").expect(2)
+    own_project.write("pytest.ini", "[pytest]\naddopts = --pyargs")
+    own_project.cli("check").expect(0)
     where = "import sysconfig; print(sysconfig.get_path('purelib'))"
     site = own_project.cli("exec", "m", "--", "python", "-c", where).expect(0).stdout.strip()
     own_project.write(f"{site}/installed/__init__.py")
     own_project.write(f"{site}/installed/test_a.py", PASSING)
     [case] = own_project.run().expect(0).junit.iter("testcase")
     assert (case.get("classname"), case.get("name")) == ("installed.test_a", "test_ok")
+    assert case.get("group") == "own"
 
 
 def test_a_wrapper_in_a_subfolder_that_goes_first_sees_all_tests(project):

@@ -176,6 +176,11 @@ def test_a_sanitizer_that_cannot_start_is_one_clear_error(project, settings, mes
     assert message in project.run().expect(3).problems
 
 
+def test_check_refuses_an_option_that_the_sanitizer_sets(project):
+    project.matrix('sanitizer = "memcheck"\nwrapper = ["compute-sanitizer", "--log-file", "x"]')
+    assert "`sanitizer` sets --log-file" in project.cli("check").expect(2).stderr
+
+
 def test_the_key_alone_builds_cxx_for_the_sanitizer(project):
     source = (REPOSITORY / "tests/support/faulty_extension.c").read_text()
     project.write("faulty.c", source)

@@ -8,9 +8,9 @@ from records import a_cell, a_failure, a_record, a_test, cells_over
 from orchestrator.errors import UsageError
 from orchestrator.record.diff import compare
 from orchestrator.record.flakiness import flakes
+from orchestrator.record.junit_reader import read_junit
 from orchestrator.reports.comparisons import diff_lines, flaky_lines
-from orchestrator.reports.junit import write_junit
-from orchestrator.reports.junit_reader import ids_by_names, read_junit
+from orchestrator.reports.junit import ids_by_names, write_junit
 
 
 def changes(old_tests, new_tests):

@@ -162,6 +162,9 @@ def test_steps_append_take_placeholders_and_are_shown(load, command):
         ("groups.a.uses = []", "groups.a.uses: is empty"),
         ('groups.a.command = "make tests"', "write a list of words"),
         ('groups.a = { command = "x", threads = 4 }', "groups.a.threads: has no effect"),
+        ('groups.a = { paths = "x", junit = "x" }', "has `junit` but no `command`"),
+        ('groups.a = { paths = "x", env.A = "{out}" }', "groups.a.env.A: {out} is a command's"),
+        ('pytest-args = "{out}"', "pytest-args: {out} is a command's"),
         ('command = "x"', r"move it under \[groups.NAME\]"),
         ('setup = [{ cwd = "x" }]', r"setup\[1\]: add the key 'run'"),
         ("setup = [{ run = [] }]", r"setup\[1\].run: is empty"),
@@ -188,6 +191,14 @@ def test_a_cell_without_tests_has_only_its_commands(load):
     groups = 'groups = { ipc.paths = "ipc", unit.command = ["python", "-m", "unittest"] }'
     [cell] = load(f"tests = false\n{groups}{ONE_CELL}").cells
     assert (cell.group_names, cell.tests) == (["unit"], ())
+
+
+def test_a_var_may_be_named_cell_or_out_and_files_outside_out_are_written_in_turn(load):
+    group = 'groups.a = { command = ["{cell}", "{out}"], junit = "{out}/a.xml" }'
+    [usual] = load(group + ONE_CELL).cells
+    assert (usual.group("a").command, usual.group("a").exclusive) == ((usual.id, "{out}"), False)
+    [own] = load(f'vars = {{ cell = "c", out = "o" }}\n{group}{ONE_CELL}').cells
+    assert (own.group("a").command, own.group("a").exclusive) == (("c", "o"), True)
 
 
 def test_rows_need_python_a_place_at_the_top_and_a_limit(load):

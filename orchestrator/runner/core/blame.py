@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from orchestrator.protocol.messages import Activity, unreachable
-from orchestrator.protocol.outcomes import Result
-from orchestrator.runner.core.events import WorkerExited
+from orchestrator.protocol.outcomes import FAILING, Outcome, Result
+from orchestrator.runner.core.events import Reported, WorkerExited
 
 # Beside what a worker says that it begins: before its first word, and between two things.
 Doing = Activity | Literal["launch", "idle"]
@@ -19,6 +19,7 @@ _OWN_FRAMES = re.compile(
     r'|Binary file ".*[/\\](lib)?python[^/\\]*",).*\n',
     re.MULTILINE,
 )
+_ABORTED = "Fatal Python error: Aborted\n"  # heads the stacks that we take from a command
 
 
 class Blame(NamedTuple):
@@ -84,19 +85,27 @@ def _of_no_test(result: Result, who: str, when: str) -> Result:
 
 
 def judge_command(end: WorkerExited, timeout: str | None) -> Result:
-    """The result of a `command` group, which says nothing but its exit code."""
+    """The result of a `command` itself. A failing exit code is left to its tests, if one failed."""
+    tests, flaws = end.reported or Reported({}, ())
+    kind, why, log = end.status.kind, end.status.text, end.log.strip()
+    is_explained = kind == "error" and any(test["outcome"] in FAILING for test in tests.values())
+    outcome: Outcome = "failed"
     if end.report:
-        message, details = timeout or end.report.headline, f"{end.report.text}\n\n{end.log}"
-        return Result(outcome="failed", threads=1, seconds=0, message=message, details=details)
-    if end.status.kind == "success" and not timeout:
+        why, log = timeout or end.report.headline, f"{end.report.text}\n\n{log}"
+    elif timeout:
+        outcome, why = "timeout", timeout
+        log = _OWN_FRAMES.sub("", log).replace(_ABORTED, "\nOne of its processes was here:")
+    elif kind in ("crash", "killed"):
+        outcome = "crashed"
+    elif flaws:
+        why = f"{flaws[0]} ({why})"
+    elif kind == "success" or is_explained:
         return Result(outcome="passed", threads=1, seconds=0, message="")
-    result = Result(outcome="crashed", threads=1, seconds=0, message=timeout or end.status.text)
-    if timeout:
-        result["outcome"] = "timeout"
-    elif end.status.kind == "error":
-        result["outcome"] = "failed"
-    if end.log.strip():
-        result["details"] = end.log.strip()
+    elif tests:
+        why += ", though no test failed"
+    result = Result(outcome=outcome, threads=1, seconds=0, message=why)
+    if details := "\n".join([*flaws, log]).strip():
+        result["details"] = details
     return result
 
 

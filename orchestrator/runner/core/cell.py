@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.messages import (
@@ -392,13 +392,28 @@ class CellRun:
         if worker.role == "lead":
             self._end_lead(*(blame.result["message"], blame.result["details"]) if blame else ())
             return
-        if blame:
+        if end.reported:
+            self._take_reported(worker, end.reported.tests, blame)
+        elif blame:
             self._account_for(worker, blame, subject)
         if worker.tests_run or not end.sanitizer_missing:
             self._work.tally.note_sanitizer(worker.group, end.sanitizer_missing)
         self._assignments.pop(worker).give_back()
         if self._lead:
             self._lead.worker_ended(worker, death)
+
+    def _take_reported(
+        self, worker: Worker, tests: Mapping[str, Result], blame: Blame | None
+    ) -> None:
+        """Record a command's tests and its own end. A failure of either counts against it."""
+        group, began = worker.group.name, self._outbox.now - worker.age
+        for test_id, result in tests.items():
+            self._work.record(group, test_id, {**result, "worker": worker.name, "at": began})
+        if blame:
+            own = self._assignments[worker].finish_test(), worker.of_the_running_test(blame.result)
+            self._work.record(group, *own, ran=True)
+            red = (result for result in (own[1], *tests.values()) if result["outcome"] in FAILING)
+            self._settle(worker, own[0], next(red, own[1]))
 
     def _account_for(self, worker: Worker, blame: Blame, subject: str) -> None:
         assignment = self._assignments[worker]

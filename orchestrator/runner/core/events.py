@@ -1,9 +1,10 @@
 """What can happen to a run. The shell reports these to `RunState.handle`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from orchestrator.protocol.messages import WorkerEvent
+from orchestrator.protocol.outcomes import Result
 
 
 class Tick(NamedTuple):
@@ -69,6 +70,13 @@ class SanitizerReport(NamedTuple):
     outside_any_test: str  # the headline where no test is to blame
 
 
+class Reported(NamedTuple):
+    """What a command's JUnit files hold."""
+
+    tests: Mapping[str, Result]
+    flaws: Sequence[str]  # one line for each file that is missing, stale or cut off
+
+
 class WorkerExited(NamedTuple):
     """A worker's process has ended, and its last event has been reported."""
 
@@ -79,6 +87,7 @@ class WorkerExited(NamedTuple):
     strays: Sequence[str] = ()  # what it left running, which has been ended
     report: SanitizerReport | None = None
     sanitizer_missing: str | None = None  # says so, if the group's sanitizer was not in it
+    reported: Reported | None = None  # for a group with `junit`
 
 
 class StopRequested(NamedTuple):

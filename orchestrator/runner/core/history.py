@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from orchestrator.record.types import FAILING, Cell, module_of
+from orchestrator.record.types import FAILING, Cell, module_of, runnable_id
 
 _LONGEST_CONTEXT_WAIT = 5.0  # seconds, behind other workers that have just started
 
@@ -41,15 +41,16 @@ class History(NamedTuple):
         }
         measured: dict[str, dict[str, ModuleTime]] = {}
         discounted = _without_context_time(cell)
+        red = {runnable_id(test) for test in cell["tests"] if test["outcome"] in FAILING}
         for test in cell["tests"]:
             if test["outcome"] == "not-run":
                 continue
-            if test["outcome"] in FAILING:
-                failed[test["id"]] = test["group"]
+            if (test_id := runnable_id(test)) in red:
+                failed[test_id] = test["group"]
             else:
-                failed.pop(test["id"], None)
+                failed.pop(test_id, None)
             if not cell.get("narrowed"):
-                modules, module = measured.setdefault(test["group"], {}), module_of(test["id"])
+                modules, module = measured.setdefault(test["group"], {}), module_of(test_id)
                 seconds, tests, parents = modules.get(module, ModuleTime(0, 0))
                 parents += test.get("ran_child", False)
                 seconds += discounted.get(test["id"], test["seconds"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 from orchestrator.protocol.ids import COMMANDS, module_of
 from orchestrator.protocol.messages import (
@@ -12,7 +13,7 @@ from orchestrator.protocol.messages import (
     Ready,
 )
 from orchestrator.protocol.outcomes import FAILING, ProblemKind, Result
-from orchestrator.record.events import SupervisorEvent
+from orchestrator.record.events import CellFields, SupervisorEvent
 from orchestrator.runner.core.actions import Note, Outbox
 from orchestrator.runner.core.planning import routing
 from orchestrator.runner.core.planning.plan import CellPlan
@@ -23,6 +24,7 @@ from orchestrator.runner.core.tally import Tally
 from orchestrator.runner.job import Options
 
 _RESTARTS_WORTH_A_NOTICE = 10
+_RECORDED = ("shuffle_seed", "report_chars", "junit_family", "junit_prefix", "junit_suite_name")
 
 
 class CellWork:
@@ -188,7 +190,7 @@ class CellWork:
 
     def record(self, group: str, test_id: str, result: Result, *, ran: bool = False) -> None:
         """Note an attempt that no worker has reported itself."""
-        result = {**result, "at": self._outbox.now - result["seconds"]}
+        result = {"at": self._outbox.now - result["seconds"], **result}
         if self.round:
             result["round"] = self.round
         self.note({"e": "result", "id": test_id, "group": group, "last": ran, **result})
@@ -224,12 +226,8 @@ class CellWork:
         if options["narrowed"] or selection.is_by_name:
             self._is_narrowed = True
             self.note({"e": "set", "narrowed": True})
-        if "shuffle_seed" in options:
-            self.note({"e": "set", "shuffle_seed": options["shuffle_seed"]})
-        if "report_chars" in options:
-            self.note({"e": "set", "report_chars": options["report_chars"]})
-        if "junit_family" in options:
-            self.note({"e": "set", "junit_family": options["junit_family"]})
+        if recorded := {name: value for name, value in options.items() if name in _RECORDED}:
+            self.note(cast(CellFields, {"e": "set", **recorded}))
 
     def _record_errors(self, finder: str, errors: Iterable[CollectionError]) -> None:
         for group, error in self.planner.new_errors(finder, errors):

@@ -23,6 +23,7 @@ _LEAST_SECONDS: Mapping[Doing, float] = {
 }
 _LEAST_SECONDS_OF_A_LEAD = 60
 _STACK_SECONDS = 0.5
+_STACK_SECONDS_OF_A_COMMAND = 2  # its launcher has to pass them on
 _NOTHING = Begin(e="begin", activity="start-up", subject="", log=0)
 
 
@@ -64,7 +65,7 @@ class Worker:
         self._doing: Doing = "test" if start.role == "command" else "launch"
         self._begun = _NOTHING
         self._failures_of_test = ""
-        self._timed_out_at = 0.0
+        self._timed_out_at = self._limit_passed = 0.0
         self._exit = "finished"  # for the record
 
     @property
@@ -140,6 +141,9 @@ class Worker:
                 self._now_doing("idle")
             case "failing":
                 self._failures_of_test += event["details"] + "\n\n"
+            case "expired":
+                if self._phase in (_Phase.BUSY, _Phase.LEAVING):
+                    self._time_out(event["seconds"])
             case "result":
                 if event["last"]:
                     self._now_doing("idle")
@@ -157,7 +161,7 @@ class Worker:
                 self._doing = "shutdown"
             case "needs" | "peek":
                 pass  # its cell answers these
-            case "facts" | "warning" | "problem" | "notice" | "coverage" | "summary":
+            case "facts" | "warning" | "problem" | "notice" | "coverage" | "summary" | "property":
                 pass  # these are for the record alone
             case _:
                 unreachable(event)
@@ -204,13 +208,21 @@ class Worker:
     def enforce_time_limit(self) -> None:
         now = self._outbox.now
         if self._phase is _Phase.TIMED_OUT:
-            if now > self._timed_out_at + _STACK_SECONDS:
+            grace = _STACK_SECONDS_OF_A_COMMAND if self.role == "command" else _STACK_SECONDS
+            if now > self._timed_out_at + grace:
                 self._outbox.add(Signal(self.name, "kill"))
         elif self.is_waiting or self.is_joining or self.is_interrupted:
             return
         elif self.seconds_on_this > self._time_limit():
-            self._phase, self._timed_out_at = _Phase.TIMED_OUT, now
-            self._outbox.add(Signal(self.name, "stacks"))
+            self._time_out(self._time_limit())
+
+    def _time_out(self, limit: float) -> None:
+        self._phase, self._timed_out_at, self._limit_passed = (
+            _Phase.TIMED_OUT,
+            self._outbox.now,
+            limit,
+        )
+        self._outbox.add(Signal(self.name, "stacks"))
 
     def of_the_running_test(self, result: Result) -> Result:
         """Complete a result that the worker could not report, from what it said as it began."""
@@ -227,7 +239,7 @@ class Worker:
         is_orderly = self._phase is _Phase.DONE and end.status.kind == "success"
         timeout = death = blamed = None
         if self._phase is _Phase.TIMED_OUT:
-            timeout = f"timed out after {self._time_limit():g} s"
+            timeout = f"timed out after {self._limit_passed:g} s"
         if not is_orderly:
             death = "interrupted" if self.is_interrupted else timeout or end.status.text
         who = "the lead" if self.role == "lead" else "a worker"

@@ -21,6 +21,7 @@ from orchestrator.runner.system import Launch, System
 
 if TYPE_CHECKING:
     from orchestrator.machine.leases import GpuPool, Lease
+    from orchestrator.runner.shell.command import Command
 
 
 class Launcher:
@@ -41,6 +42,7 @@ class Launcher:
         self._say = say
         self._pool: GpuPool | None = None
         self._leases: dict[str, Lease] = {}
+        self._commands: dict[str, Command] = {}
         self._has_said_waiting = False
 
     def lease_devices(self, start: StartWorker) -> bool:
@@ -67,7 +69,13 @@ class Launcher:
             self._pool.stop_waiting()
 
     def launch(self, start: StartWorker, job: Job, environment: Environment) -> WorkerProcess:
-        name, group, cell = start.worker, start.group, job.cell
+        name, cell = start.worker, job.cell
+        if start.role == "command":
+            from orchestrator.runner.shell.command import Command
+
+            self._commands[name] = Command(start, cell, self._facts.root, self._facts.logs)
+            start = start._replace(group=self._commands[name].group)
+        group = start.group
         devices = self._leases[name].devices if name in self._leases else ()
         env = worker_config.job_variables(job, group.env, environment)
         env, wrapper = _with_devices(group, devices, env), group.wrapper
@@ -103,6 +111,8 @@ class Launcher:
                 and SanitizerReport(found.headline, found.text, found.outside_any_test),
                 sanitizer_missing=None if was_loaded else sanitizers.never_loaded(start.group),
             )
+        if command := self._commands.pop(start.worker, None):
+            end = end._replace(reported=command.conclude())
         logs.publish(start.worker)
         self.release_devices(start.worker)
         return end

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 assert sys.platform != "win32"
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ABORT_SECONDS = 1
 _SIGNALS: Mapping[SignalKind, int] = {
     "stacks": getattr(signal, STACKS_SIGNAL),
     "interrupt": signal.SIGINT,
@@ -44,13 +46,16 @@ class Posix(System):
     def start(self, launch: Launch, log: IO[bytes]) -> subprocess.Popen[bytes]:
         # Out of our process group, so that Ctrl-C goes to the supervisor, which decides.
         apart: dict[str, Any] = {"start_new_session": True}
+        env = descendants.marked(launch.env, self._mark_of(launch.name))
         if launch.is_worker:  # it leads no session, because a test's `os.setpgrp()` would then fail
             has_group_option = sys.version_info >= (3, 11)
             apart = {"process_group": 0} if has_group_option else {"preexec_fn": os.setpgrp}
+        else:
+            env.setdefault("PYTHONFAULTHANDLER", "1")  # for its stacks, if it crashes or hangs
         return subprocess.Popen(
             launch.command,
             cwd=launch.cwd,
-            env=descendants.marked(launch.env, self._mark_of(launch.name)),
+            env=env,
             bufsize=0,
             stdin=subprocess.PIPE if launch.is_worker else subprocess.DEVNULL,
             stdout=subprocess.PIPE if launch.is_worker else log,
@@ -59,7 +64,9 @@ class Posix(System):
         )
 
     def signal(self, process: subprocess.Popen[bytes], kind: SignalKind) -> None:
-        if process.returncode is None:
+        if process.returncode is None and kind == "stacks" and process.stdin is None:
+            _abort_pythons(process.pid)  # a command, which does not know our signal
+        elif process.returncode is None:
             try:
                 os.killpg(process.pid, _SIGNALS[kind])
             except OSError:  # it has joined another process group
@@ -129,6 +136,35 @@ class Posix(System):
             ended = descendants.end(orphans)
             _adopt_orphans(False)
         return ended
+
+
+def _abort_pythons(pid: int) -> None:
+    """Have each Python among a process and its descendants write its stacks and end.
+
+    All are stopped meanwhile, or a launcher would kill the other ranks at the first one's death,
+    and their stacks would be mixed up.
+    """
+    import psutil
+
+    family: list[psutil.Process] = []
+    with contextlib.suppress(psutil.Error, OSError):
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    for member in family:
+        with contextlib.suppress(psutil.Error, OSError):
+            member.suspend()
+    deadline = time.monotonic() + _ABORT_SECONDS
+    for member in reversed(family):
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.path.basename(member.exe()).lower().startswith("python"):
+                if sys.platform == "linux":
+                    member.rlimit(psutil.RLIMIT_CORE, (0, 0))
+                member.send_signal(signal.SIGABRT)
+                member.resume()
+                while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.002)
+    for member in family:
+        with contextlib.suppress(psutil.Error, OSError):
+            member.resume()
 
 
 def _group_of(pid: int) -> int | None:

@@ -17,6 +17,7 @@ from typing import Any, Literal, TextIO
 
 import pluggy
 import pytest
+from _pytest.junitxml import LogXML, xml_key
 from _pytest.logging import caplog_records_key
 from _pytest.mark.expression import Expression
 from _pytest.nodes import Node
@@ -152,6 +153,35 @@ def stop_caching_failures(config: pytest.Config) -> None:
     for name in ("lfplugin", "nfplugin"):
         if config.pluginmanager.has_plugin(name):
             config.pluginmanager.unregister(name=name)
+
+
+def catch_junit_calls(
+    config: pytest.Config, on_property: Callable[[str, str], None]
+) -> Callable[[], dict[str, str]]:
+    """Give `record_testsuite_property` and `record_xml_attribute` a JUnit log that writes nothing.
+
+    Returns a function that takes the attributes recorded since its last call.
+    """
+
+    class Log(LogXML):
+        def __dir__(self) -> list[str]:
+            return []  # so it has no hooks. It is a plugin only because pytest unregisters it
+
+        def add_global_property(self, name: str, value: object) -> None:
+            super().add_global_property(name, value)
+            on_property(*self.global_properties.pop())
+
+    # With any other family `record_property` would warn, which it does not without --junitxml.
+    log = config.stash[xml_key] = Log(os.devnull, None, family="xunit1")
+    config.pluginmanager.register(log)
+
+    def take_attributes() -> dict[str, str]:
+        found = {k: v for reporter in log.node_reporters_ordered for k, v in reporter.attrs.items()}
+        log.node_reporters.clear()
+        log.node_reporters_ordered.clear()
+        return found
+
+    return take_attributes
 
 
 def hide_file_names(reporter: pytest.TerminalReporter) -> None:

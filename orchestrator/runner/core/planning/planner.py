@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from orchestrator.protocol.ids import COMMANDS, TestId, module_of
+from orchestrator.protocol.ids import COMMANDS, command_id, module_of
 from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready
 from orchestrator.protocol.outcomes import FAILING
 from orchestrator.record.events import SupervisorEvent
@@ -63,7 +63,7 @@ class Planner:
     def commands(self) -> Work:
         """Plan the `command` groups. Each is one test, which needs no worker to find it."""
         commands = {
-            str(TestId(COMMANDS, group.name)): group.name
+            command_id(group.name): group.name
             for group in self._cell.groups
             if group.command and self.selection.falls_to_this_shard(group.name)
         }

@@ -1,43 +1,42 @@
-"""Read a JUnit file, pytest's or our own, as a record that `diff` can compare."""
+"""Read JUnit files: those that a command writes, and any that `diff` is to compare."""
 
 from __future__ import annotations
 
-import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from orchestrator.errors import UsageError
-from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.messages import bounded
+from orchestrator.protocol.outcomes import FAILING, Result
 from orchestrator.record.migration import migrate
 from orchestrator.record.types import FORMAT, OUTCOMES, Outcome, Problem, Record, Test, empty_cell
-from orchestrator.reports.junit import junit_names
 
 Names = tuple[str, str]  # a case's `classname` and `name`
 
 _OUR_PROBLEMS = "orchestrator"  # the class of the cases that stand for problems
+_STREAMS = ("system-out", "system-err")
 _THREADS = re.compile(r"\[\[PROPERTY\|threads=(\d{1,9})\]\]")
 
 
-def ids_by_names(record: Record) -> dict[Names, str]:
-    """Map JUnit's names to a record's test ids. The names do not say where a path ends."""
-    ids = {}
-    for cell in record["cells"]:
-        for test in cell["tests"]:
-            module: Test = {**test, "id": module_of(test["id"])}
-            module["nodeid"] = module_of(test.get("nodeid", test["id"]))
-            ids[junit_names(module)] = module["id"]
-            ids[junit_names(test)] = test["id"]
-    return ids
+class NotJunit(Exception):
+    """A file is not a whole JUnit report."""
 
 
 def read_junit(path: Path, ids: dict[Names, str]) -> Record:
     """Read a JUnit file. Each of our suites is a cell; all others are one, named as the file."""
     record = Record(format=FORMAT, verdict="passed", cells=[])
     cases: dict[str, list[Element]] = {}
-    for suite in _root(path).iter("testsuite"):
-        name = suite.get("name", "")
+    try:
+        suites = _suites(path)
+    except NotJunit as flaw:
+        advice = "write one with `pytest --junitxml`"
+        raise UsageError(f"{path}: is not a JUnit file ({flaw}); {advice}") from None
+    for suite in suites:
+        name = suite.get("id") or suite.get("name", "")  # of the cell, in a file of ours
         is_ours = suite.find("properties/property[@name='verdict']") is not None
         if name == _OUR_PROBLEMS and not is_ours:
             record["problems"] = _problems(suite.findall("testcase"))
@@ -51,16 +50,28 @@ def read_junit(path: Path, ids: dict[Names, str]) -> Record:
     return record
 
 
-def _root(path: Path) -> Element:
+def _suites(path: Path) -> list[Element]:
     try:
-        root = ElementTree.parse(path).getroot()
+        suites = list(ElementTree.parse(path).iter("testsuite"))
     except (ElementTree.ParseError, LookupError, ValueError) as error:
-        flaw = str(error)
-    else:
-        if next(root.iter("testsuite"), None) is not None:
-            return root
-        flaw = "it has no <testsuite>"
-    raise UsageError(f"{path}: is not a JUnit file ({flaw}); write one with `pytest --junitxml`")
+        raise NotJunit(str(error)) from None
+    if not suites:
+        raise NotJunit("it has no <testsuite>")
+    return suites
+
+
+def finished_cases(path: Path) -> Iterator[Element]:
+    """Yield a file's test cases. Then raise `NotJunit` if they are not the whole story."""
+    suites = _suites(path)
+    cases = [case for suite in suites for case in suite.findall("testcase")]
+    yield from (case for case in cases if case.get("name"))
+    if not all(case.get("name") for case in cases):  # as pytest writes one that was interrupted
+        raise NotJunit("a test in it did not finish")
+    counts = (suite.get(name, "") for suite in suites for name in ("failures", "errors"))
+    if any(count.strip("0") for count in counts) and not any(
+        case.find(tag) is not None for case in cases for tag in ("failure", "error")
+    ):
+        raise NotJunit("it counts a failure that none of its tests has")
 
 
 def _is_problem(case: Element) -> bool:
@@ -85,22 +96,36 @@ def _tests(cases: list[Element], ids: dict[Names, str]) -> list[Test]:
 
 
 def _test(case: Element, ids: dict[Names, str]) -> Test:
+    names = names_of(case)
+    return cast(Test, {"id": ids.get(names) or _guessed_id(*names), "group": "", **result_of(case)})
+
+
+def names_of(case: Element) -> Names:
     # Under --pyargs, pytest names a test by its whole path from the root, and we by its package.
-    names = case.get("classname", "").rpartition("site-packages.")[2], case.get("name", "")
-    test = Test(
-        id=ids.get(names) or _guessed_id(*names),
-        group="",
-        outcome="passed",
-        threads=_threads(case),
-        seconds=_seconds(case),
-    )
+    return case.get("classname", "").rpartition("site-packages.")[2], case.get("name", "")
+
+
+def result_of(case: Element) -> Result:
+    result = Result(outcome="passed", threads=_threads(case), seconds=_seconds(case), message="")
+    if case.get("status") in ("notrun", "disabled"):  # GoogleTest's and CTest's words
+        result["outcome"] = "skipped"
     for tag in ("failure", "error", "skipped"):
         if (element := case.find(tag)) is not None:
-            test["outcome"] = _outcome(element)
-            test["details"] = element.text or ""
-            test["message"] = _message(element)
+            result["outcome"], result["message"] = _outcome(element), _message(element)[:1000]
             break
-    return test
+    output = {tag: bounded(text) for tag in _STREAMS if (text := case.findtext(tag, "")).strip()}
+    if output:
+        result["junit_output"] = output
+    if result["outcome"] in FAILING:
+        texts = (
+            own.text or own.get("message", "") for own in case if own.tag in ("failure", "error")
+        )
+        result["details"] = bounded("\n\n".join(texts))
+        if output:
+            result["output"] = "\n".join(output.values())
+    if listed := case.findall("properties/property"):
+        result["properties"] = [[own.get("name", ""), own.get("value", "")] for own in listed]
+    return result
 
 
 def _guessed_id(classname: str, name: str) -> str:
@@ -112,7 +137,7 @@ def _guessed_id(classname: str, name: str) -> str:
 
 def _outcome(element: Element) -> Outcome:
     if element.tag == "skipped":
-        return "xfailed" if element.get("type") == "pytest.xfail" else "skipped"
+        return "xfailed" if element.get("type") in ("pytest.xfail", "XFAIL") else "skipped"
     return "failed" if element.tag == "failure" else "error"
 
 
@@ -121,7 +146,10 @@ def _message(element: Element) -> str:
     raised = re.findall(r"^E +(\S.*)", element.text or "", re.MULTILINE)
     if element.tag == "error" and raised:
         return str(raised[-1])
-    return element.get("message", "").partition("\n")[0]
+    kind, message = element.get("type", ""), element.get("message", "").partition("\n")[0]
+    # unittest's reporters keep the exception's class apart from its text.
+    is_apart = element.tag != "skipped" and kind not in OUTCOMES and not message.startswith(kind)
+    return f"{kind}: {message}".removesuffix(": ") if is_apart else message
 
 
 def _threads(case: Element) -> int:
@@ -137,4 +165,4 @@ def _seconds(case: Element) -> float:
         seconds = float(case.get("time", 0))
     except ValueError:
         return 0
-    return seconds if math.isfinite(seconds) else 0
+    return seconds if 0 <= seconds < 1e9 else 0
