@@ -17,9 +17,9 @@ from typing import Any
 
 from orchestrator.files import shell_words, writing
 from orchestrator.protocol.outcomes import FAILING, OUTCOMES
-from orchestrator.record.causes import Cause, causes
+from orchestrator.record.causes import Cause, causes, problem_signature
 from orchestrator.record.diff import commit_of
-from orchestrator.record.types import EVER_FAILED, Cell, Record, Result, Test, Worker
+from orchestrator.record.types import EVER_FAILED, Cell, Problem, Record, Result, Test, Worker
 from orchestrator.record.verdicts import group_settings, never_ran, rate_of
 from orchestrator.reports import common, summary
 
@@ -61,6 +61,19 @@ def _safe_link(path: str) -> str:
     return path if is_plain and not {"", ".."} & set(path.split("/")) else ""
 
 
+def _problems(cause: Cause, problem: Problem) -> Iterator[dict[str, str]]:
+    """Pack a problem as each of its cells has it, with that cell's own log and command."""
+    wanted = problem_signature(problem)
+    for cells in [[cell] for cell in cause.cells] or [[]]:
+        candidates = (own for cell in cells for own in cell["problems"])
+        found = next((own for own in candidates if problem_signature(own) == wanted), problem)
+        yield {
+            "details": found.get("details", ""),
+            "worker": found.get("worker", ""),
+            "rerun": summary.command_of(cause._replace(cells=cells)),
+        }
+
+
 def _causes(record: Record) -> list[dict[str, Any]]:
     """Pack the causes, with cells and results given by their positions in the record."""
     cells = record["cells"]
@@ -81,11 +94,7 @@ def _causes(record: Record) -> list[dict[str, Any]]:
             "results": [positions[id(test)] for _, test in cause.failures],
         }
         if cause.problem:
-            fields["problem"] = {
-                "details": cause.problem.get("details", ""),
-                "worker": cause.problem.get("worker", ""),
-                "rerun": summary.command_of(cause),
-            }
+            fields["problems"] = list(_problems(cause, cause.problem))
         return fields
 
     return [packed(cause) for cause in causes(record)]

@@ -17,9 +17,14 @@ function cellsByTest(results) {
   return found;
 }
 
-function problemRow({ title, where, cells: [cell], problem }, { id, items }) {
-  const summary = [badge("error"), h("span.what", h("span.title", title)), h("span.where", where)];
-  const { details, worker, rerun } = problem;
+/** Where a cause shows, among the cells that the filter leaves of it. */
+const extent = (cause, shown) => (shown.length === cause.cells.length ? cause.where : `in ${cellNames(shown)}`);
+
+function problemRow(cause, { id, items }) {
+  const shown = cause.cells.filter(isCellShown);
+  const [cell] = shown;
+  const summary = [badge("error"), h("span.what", h("span.title", cause.title)), h("span.where", extent(cause, shown))];
+  const { details, worker, rerun } = cause.problems[cell ? cause.cells.indexOf(cell) : 0];
   if (!details && !rerun) return h("div.row", summary);
   const body = () => [
     details && block(details),
@@ -35,10 +40,14 @@ function failureRow(cause, { id, items }, namesAllTests) {
   const named = members.slice(0, namesAllTests ? undefined : 1);
   const [example] = results;
   const member = ([test, own]) => h("span.member", h("span.id", texts[test]), h("span.muted", cellNames(own)));
+  const shown = [...new Set(results.map((test) => test.cell))];
+  const follows = shown.length === cause.cells.length && cause.follows;
+  // A title that is only the first result's message gives way to that of the first one shown.
+  const title = cause.title === texts[cause.results[0].message] ? texts[example.message] : cause.title;
   const summary = [
     badge(example.outcome),
-    h("span.what", h("span.title", cause.title), named.map(member)),
-    h("span.where", members.length > 1 ? `${counted(members.length, "test")} ${cause.where}` : cause.follows),
+    h("span.what", h("span.title", title), named.map(member)),
+    h("span.where", members.length > 1 ? `${counted(members.length, "test")} ${extent(cause, shown)}` : follows),
   ];
   const showAll = () => showTests({ cause: String(cause.number) });
   const body = () => [
@@ -48,19 +57,19 @@ function failureRow(cause, { id, items }, namesAllTests) {
         h("span", h("span.id", texts[example.id]), h("span.muted", ` in ${example.cell.id}`)),
         button("plain", showAll, `List all ${counted(results.length, "result")}`),
       ),
-    testBody(example),
+    testBody(example, id),
   ];
   return disclosure(id, summary, body, items.length === 1);
 }
 
 function isCauseShown(cause) {
-  if (!cause.problem) return cause.results.some((test) => test.isShown);
+  if (!cause.problems) return cause.results.some((test) => test.isShown);
   // A problem is about whole cells, so it stays beside any of their groups.
   return (
     !(filter.test || filter.cause || filter.worker) &&
     ["", "failing"].includes(filter.outcome) &&
     (cause.cells.length === 0 || cause.cells.some(isCellShown)) &&
-    holdsSearch("error", cause.title, cause.problem.details, ...cause.cells.map((cell) => cell.id))
+    holdsSearch("error", cause.title, cause.problems[0].details, ...cause.cells.map((cell) => cell.id))
   );
 }
 
@@ -70,7 +79,7 @@ function causesSection() {
     const broken = new Set(shownTests.filter((test) => test.cause).map((test) => test.id));
     namesAllTests = broken.size <= TESTS_ON_FIRST_SCREEN;
   });
-  const render = (cause, row) => (cause.problem ? problemRow(cause, row) : failureRow(cause, row, namesAllTests));
+  const render = (cause, row) => (cause.problems ? problemRow(cause, row) : failureRow(cause, row, namesAllTests));
   return listSection("causes", "Causes", causes, render, isCauseShown, TESTS_ON_FIRST_SCREEN);
 }
 

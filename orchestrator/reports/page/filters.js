@@ -53,7 +53,7 @@ function applyFilter() {
     (!group || isInGroup(test, group)) &&
     (!id || texts[test.id] === id) &&
     (!cause || test.cause?.number === Number(cause)) &&
-    (!worker || (test.attempts ?? [test]).some((one) => one.worker === worker)) &&
+    (!worker || (test.attempts ?? [test]).some((attempt) => attempt.worker === worker)) &&
     matchers.every((matches) => matches(test));
   outcomeCounts = new Map();
   for (const test of tests) {
@@ -73,7 +73,10 @@ function showFilter() {
     return Object.assign(element, { ariaLabel: printable(`Drop the filter ${name} ${value}`) });
   };
   const clear = button("plain", () => setFilter(NO_FILTER), "Clear all (Esc)");
-  fill(byId("filters"), parts.map(chip), clear).hidden = parts.length === 0;
+  const focused = [...byId("filters").children].indexOf(document.activeElement);
+  const chips = parts.map(chip);
+  fill(byId("filters"), chips, clear).hidden = parts.length === 0;
+  if (focused >= 0) (chips[focused] ?? chips.at(-1))?.focus({ preventScroll: true });
 }
 
 // Before the sections' own painters, which read what these have worked out.

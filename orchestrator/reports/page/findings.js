@@ -69,7 +69,7 @@ function findingSections() {
     noted("leaks", "Leaks", "leak", "kept "),
     noted("known", "Known failures", "known", ""),
     neverRanSection(),
-    resultsSection("slowest", "Slowest", slowest, () => ""),
+    resultsSection("slowest", "Slowest", slowest, ({ attempts }) => attempts && `${attempts.length} attempts together`),
     noticesSection(),
     warningsSection(),
     record.coverage && section("coverage", "Coverage", block(record.coverage)),

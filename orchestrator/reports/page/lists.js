@@ -1,4 +1,4 @@
-// Rows that open and lists with pages. With an id or a name, their state goes into the address.
+// Rows that open and lists with pages. Their state goes into the address.
 
 /** Give each item the number that its row's id is made of. */
 function numbered(items) {
@@ -14,7 +14,6 @@ function disclosure(id, summary, body, isOpenAtFirst = false) {
   };
   element.ontoggle = build;
   element.firstChild.onclick = () => {
-    if (!id) return;
     const willOpen = !element.open;
     if (willOpen || isOpenAtFirst) opened.set(id, willOpen);
     else opened.delete(id);
@@ -35,32 +34,32 @@ function pagedList(name, size, render, empty = "") {
   const buttons = Object.entries(moves).map(([label, to]) => button("plain", () => turn(to()), label));
   const footer = h("div.pager", status, buttons);
   const element = h("div.card", rows, footer);
-  const idOf = (item) => name && `${name}-${item.number}`;
+  const idOf = (item) => `${name}-${item.number}`;
 
   function row(item, index) {
     const id = idOf(item);
-    return Object.assign(render(item, { id, index, items }), id && { id });
+    return Object.assign(render(item, { id, index, items }), { id });
   }
 
   function draw(wanted) {
     page = Math.min(Math.max(wanted, 0), lastPage());
-    if (name) pages.set(name, page);
+    pages.set(name, page);
     const start = page * size;
     const shown = items.slice(start, start + size);
     fill(rows, shown.map((item, index) => row(item, start + index)));
     const range = `${number(start + 1)}–${number(start + shown.length)} of ${number(items.length)}`;
     fill(status, items.length ? range : empty);
     footer.classList.toggle("unseen", items.length > 0 && lastPage() === 0);
-    buttons.forEach((one, index) => {
-      one.hidden = lastPage() === 0;
+    buttons.forEach((move, index) => {
+      move.hidden = lastPage() === 0;
       // Not `disabled`, which would drop the keyboard's focus at either end.
-      one.ariaDisabled = String(page === (index < 2 ? 0 : lastPage()));
+      move.ariaDisabled = String(page === (index < 2 ? 0 : lastPage()));
     });
   }
 
   function turn(wanted) {
     draw(wanted);
-    if (name) writeAddress(name);
+    writeAddress(name);
     if (!isInSight(rows.firstChild)) scrollUnderBar(element);
   }
 

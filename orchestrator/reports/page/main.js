@@ -26,8 +26,7 @@ function sectionLink(element) {
   const onclick = (event) => {
     event.preventDefault(); // the link alone would drop the filter from the address
     writeAddress(element.id);
-    element.tabIndex = -1;
-    element.focus({ preventScroll: true });
+    focusOn(element);
     scrollUnderBar(element);
   };
   const link = h("a", { href: `#at=${element.id}`, onclick });
@@ -42,6 +41,11 @@ function sectionLink(element) {
 function showAddress() {
   readAddress();
   redraw();
+  const target = byId(place);
+  if (target) focusOn(target);
+  // After a reload or Back, the browser itself goes to where the reader was.
+  if (target && !history.state) scrollUnderBar(target);
+  writeHistory("replaceState");
 }
 
 setUpTheme();
@@ -64,10 +68,6 @@ fill(byId("main"), [
 ]);
 fill(byId("contents"), [...document.querySelectorAll("section")].map(sectionLink));
 showAddress();
-
-// After a reload or Back, the browser itself goes to where the reader was.
-const isFirstVisit = performance.getEntriesByType("navigation")[0]?.type === "navigate";
-if (isFirstVisit && byId(place)) scrollUnderBar(byId(place));
 addEventListener("popstate", showAddress);
 
 // What Tab reaches must not lie under the bar or under a list's buttons.

@@ -44,7 +44,7 @@ function gridSection() {
   const head = h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading))));
   const grid = h("div.card.grid", h("table", head, h("tbody", cells.map(row))));
   const [threaded, ...reasons] = record.threading;
-  const threads = threaded && h("p.muted", { id: "threads" }, threaded, reasons.map((one) => h("span", one)));
+  const threads = threaded && h("p.muted", { id: "threads" }, threaded, reasons.map((reason) => h("span", reason)));
   const element = section("grid", "Cells", grid, threads);
   showCount(element, cells.length, cells.length);
   return element;

@@ -36,7 +36,10 @@ function unpackTest(cell, row) {
   test.group = texts[row[1]];
   test.cause = null;
   test.isShown = true;
-  test.attempts = row[9]?.map((attempt) => unpackResult(attempt, 0));
+  if (row[9]) {
+    test.attempts = numbered(row[9].map((attempt) => unpackResult(attempt, 0)));
+    test.ms = test.attempts.reduce((sum, { ms }) => sum + ms, 0);
+  }
   return test;
 }
 

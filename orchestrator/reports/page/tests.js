@@ -56,8 +56,7 @@ function traceback(text) {
   const box = block(parts.map((part, index) => (index % 2 ? h("span.raised", part) : part)));
   requestAnimationFrame(() => {
     const error = box.querySelector(".raised:last-of-type");
-    const top = (element) => element.getBoundingClientRect().top;
-    if (error) box.scrollTop = top(error) - top(box) - box.clientHeight * 0.6;
+    if (error) box.scrollTop = topOf(error) - topOf(box) - box.clientHeight * 0.6;
   });
   return box;
 }
@@ -96,18 +95,19 @@ function resultSummary(result, name, where) {
   ];
 }
 
-function testBody(test) {
+function testBody(test, rowId) {
   const { cell, attempts } = test;
   if (!attempts) return resultBody(cell, test);
-  const render = (attempt, { index }) =>
-    disclosure("", resultSummary(attempt, `attempt ${index + 1}`), () => resultBody(cell, attempt));
-  const list = pagedList("", 10, render).show(attempts);
-  return [resultBody(cell, test), h("div.attempts", h("h3", "Attempts"), list)];
+  const render = (attempt, { id }) =>
+    disclosure(id, resultSummary(attempt, `attempt ${attempt.number}`), () => resultBody(cell, attempt));
+  const id = `${rowId}-attempts`;
+  const list = pagedList(id, 10, render).show(attempts);
+  return [resultBody(cell, test), h("div.attempts", { id }, h("h3", "Attempts"), list)];
 }
 
 function testRow(test, { id, items }) {
   const summary = resultSummary(test, texts[test.id], `${test.cell.id} · ${test.group}`);
-  return disclosure(id, summary, () => testBody(test), items.length === 1);
+  return disclosure(id, summary, () => testBody(test, id), items.length === 1);
 }
 
 function outcomeChips() {

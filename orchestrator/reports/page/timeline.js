@@ -51,7 +51,7 @@ function track(lane, start, length) {
   const image = svg("svg", { viewBox: `0 0 ${TRACK} 1`, preserveAspectRatio: "none" });
   for (const phase of Object.keys(PHASES)) {
     const runs = [];
-    for (const span of lane.spans.filter((one) => one.phase === phase)) {
+    for (const span of lane.spans.filter((span) => span.phase === phase)) {
       const from = x(span.from);
       const to = Math.max(x(span.to), from + (phase === "failure" ? 5 : 1));
       const last = runs.at(-1);

@@ -1,11 +1,12 @@
 """Search, filters, pages, the keyboard and the address of report.html."""
 
+import contextlib
 import re
 
 import pytest
 from playwright.sync_api import expect
 from records import a_cell, a_failure, a_test, a_worker, cells_over
-from report_page import ROWS, SECOND, is_in_sight, listed, press, row_of
+from report_page import CAUSES, FIRST, ROWS, SECOND, is_in_sight, listed, press, row_of
 
 
 def test_search_finds_outcomes_groups_warnings_and_output(page, show):
@@ -115,6 +116,80 @@ def test_the_address_brings_back_the_view(page, visit, real_run):
         for _ in range(steps):
             page.go_back()
         assert view(page) == expected
+
+
+def test_an_address_that_is_pasted_into_an_open_report_shows_its_row(page, visit, real_run):
+    row_of(page, "test_divides").locator("summary").click()
+    sent = page.url
+    page = visit(real_run[1] / "report.html")
+    for _ in range(2):
+        page.goto(sent)
+        assert is_in_sight(page.locator(f"{ROWS}[open] > summary:focus"))
+        page.evaluate("scrollTo(0, 9999)")
+
+
+def test_a_test_is_as_slow_as_all_its_attempts(show):
+    attempts = [a_test("", "failed", seconds=0.0006), a_test("", seconds=3)]
+    page = show(
+        a_cell(a_test("steady"), a_test("late", "flaky", seconds=0.0006, attempts=attempts))
+    )
+    assert listed(page, "#slowest :is(.id, .time)") == ["late", "3 s", "steady", "1 s"]
+    assert listed(page, f"{ROWS} .time") == ["3 s", "1 s"]
+
+
+def test_the_causes_follow_a_filter_by_cell(page, show):
+    press(page, SECOND, "#grid")
+    assert listed(page, f"{CAUSES} > summary .where") == [
+        f"2 tests in {SECOND}",
+        *("", "", ""),
+        "only with pool = heap",
+    ]
+    assert "arena" not in page.text_content("#causes")
+
+    def cell(name):
+        return a_cell(id=name, problems=[{"kind": "error", "message": "no", "details": name[1]}])
+
+    page = show(cell("c1"), cell("c2"))
+    press(page, "c2", "#grid")
+    assert listed(page, "#causes :is(.where, pre, code)") == ["in c2", "2", "orchestrator run c2"]
+
+
+@pytest.mark.parametrize("words", ["", SECOND], ids=["four rows", "one row, open at first"])
+def test_clearing_a_filter_shows_the_first_page_and_keeps_the_focus(page, words):
+    first = listed(page)
+    page.fill("#search", words)
+    press(page, "skipped 1" if words else "skipped 4")
+    page.locator("nav").get_by_text("Tests").click()
+    page.locator("#filters .chip").first.focus()
+    page.keyboard.press("Enter")
+    if words:
+        expect(page.locator("#filters .chip")).to_be_focused()
+        page.keyboard.press("Escape")
+    assert listed(page) == first
+    assert is_in_sight(page.locator("#tests h2"))
+    page.keyboard.press("Tab")
+    expect(page.locator("#search")).to_be_focused()
+
+
+def test_back_from_a_log_finds_the_attempt_open(browser, real_run):
+    with contextlib.closing(browser.new_page()) as page:
+        page.goto((real_run[1] / "report.html").as_uri())
+        page.locator("#flaky button.id").first.click()
+        attempt = page.locator(".attempts details").last
+        attempt.locator("summary").click()
+        attempt.get_by_role("link").click()
+        page.wait_for_url("**/*.log")
+        page.go_back()
+        expect(attempt.locator("summary")).to_be_focused()
+        expect(attempt.get_by_role("link")).to_be_in_viewport()
+
+
+def test_another_cell_or_group_drops_the_worker(page):
+    for name, count in ((SECOND, 10), ("parallel", 9)):
+        press(page, "peers", "#timeline")
+        press(page, name, "#grid")
+        assert len(listed(page)) == count
+    assert FIRST not in page.text_content("#tests")
 
 
 def test_an_address_that_names_nothing_shows_its_filter_and_no_result(visit, real_run):
