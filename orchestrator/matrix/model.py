@@ -318,5 +318,6 @@ def written_in(cell: Cell, *keys: str) -> str:
 
 def secrets_of(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:
     """Map each value that `{env:NAME}` brings in to the placeholder that stands for it."""
-    names = (name for name in placeholders.names_in(cell.settings) if name.startswith("env:"))
+    settings = {**cell.settings, "ci": {}}  # what a container is handed never reaches a run
+    names = (name for name in placeholders.names_in(settings) if name.startswith("env:"))
     return {environ[name[4:]]: f"{{{name}}}" for name in sorted(names) if name[4:] in environ}

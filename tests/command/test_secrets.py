@@ -21,6 +21,7 @@ def test_a_secret_is_masked_whichever_way_it_comes(project):
         threads = 1
         setup = [{ run = ["python", "-c", "import os; print('set up', os.environ['TOKEN'])"] }]
         groups.smoke.command = ["python", "-c", "import os; exit(os.environ['TOKEN'])"]
+        ci.container = { image = "an/image", env.HANDED_ON = "{env:HANDED_ON}" }
         """
     )
     project.write(
@@ -46,7 +47,8 @@ def test_a_secret_is_masked_whichever_way_it_comes(project):
         """,
     )
     env = {"SOURCE": SECRET, "FOLDER": str(project.root), "UNRELATED": "swordfish"}
-    result = project.run(env=env).expect(1)
+    result = project.run(env={**env, "HANDED_ON": "raise OSError"}).expect(1)
+    assert "raise OSError" in result.tests["test_fails"]["details"]
     everything = stored(result.out) + result.stdout + result.stderr
     assert (SECRET in everything, "swordfish" in everything) == (False, False)
     for name in ("test_fails", "test_subtest", "test_warns", "test_crashes", "smoke"):
