@@ -7,6 +7,7 @@ import itertools
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -85,6 +86,8 @@ def build_variables(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:
             flags = [f"-fsanitize={','.join(sorted(missing))}", *flags]
         if flags:
             for_stacks = [] if name == "LDFLAGS" else ["-g", "-fno-omit-frame-pointer"]
+            if for_stacks and cell.free_threaded and "thread" in missing:
+                flags += ["-include", shlex.quote(str(Path(__file__).with_name("tsan.h")))]
             variables[name] = " ".join([*flags, *for_stacks, value]).strip()
     return variables
 
@@ -214,6 +217,9 @@ def _host_variables(
             options.append(f"log_path={quote}{log}{quote}")
             if sanitizer == "thread":  # a report has failed its test, so the exit code need not
                 options.insert(0, "exitcode=0")
+        if sanitizer == "thread" and cell.free_threaded and not _is_built_for(python, "thread"):
+            # Python orders its own calls of malloc and memcpy by means that are not seen.
+            options.insert(0, "ignore_noninstrumented_modules=1")
         if sanitizer == "address" and group.gpus:
             options.insert(0, "protect_shadow_gap=0")  # the CUDA driver maps memory there
         variables[name] = ":".join(filter(None, options))

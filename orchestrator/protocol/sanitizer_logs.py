@@ -41,6 +41,12 @@ _HOST_HEADLINES = (
     r"(?:(?<=WARNING: )|(?<=ERROR: )|(?<=FATAL: ))\w+Sanitizer: .*",
     r"\w+Sanitizer: CHECK failed.*",
 )
+_RACE_START = re.compile(r"^(?==+\nWARNING: ThreadSanitizer)", re.MULTILINE)
+# An access whose first frame outside the runtime is in the interpreter, or in one of its headers.
+_IN_PYTHON = re.compile(
+    r" of size \d+ at .*\n(?: +#\d+ .*\(lib(?:clang_rt\.)?tsan.*\n)*"
+    r" +#\d+ .*(?:\((?:lib)?python3[\w.]*\+0x|/include/python3)"
+)
 # All that the host's sanitizers say when nothing is wrong, or when that has been reported already.
 _HOST_REMARK = re.compile(
     r"^ThreadSanitizer: (reported \d+ warnings|Matched \d+ suppressions.*(\n\d+ \w+:.*)*)"
@@ -90,6 +96,10 @@ def parse(sanitizer: Sanitizer, log: str) -> Report | None:
         if where.startswith("at "):
             what += f" {where}"
         return Report(f"{sanitizer}: {what}"[:1000], bounded(text))
+    if sanitizer == "thread":  # so that one in Python is not the headline, nor crowds others out
+        log = "".join(
+            sorted(_RACE_START.split(log), key=lambda part: bool(_IN_PYTHON.search(part)))
+        )
     for pattern in _HOST_HEADLINES:
         if found := re.search(pattern, log, re.MULTILINE):
             headline = found[0].strip()

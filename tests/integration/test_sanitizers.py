@@ -1,10 +1,11 @@
 """The host's three sanitizers, with their real runtimes and a small C extension."""
 
+import re
 import sysconfig
 
 import pytest
 from compiling import shared_library
-from harness import CELL, PASSING, REPOSITORY
+from harness import CELL, FREE_THREADED, PASSING, REPOSITORY
 
 from orchestrator.protocol.sanitizer_logs import is_instrumented
 
@@ -204,3 +205,73 @@ def test_the_key_alone_builds_cxx_for_the_sanitizer(project):
     )
     outcomes = project.run().expect(1).outcomes
     assert outcomes == {"test_c": "crashed", "test_cxx": "crashed", "test_within": "passed"}
+
+
+SHARED_COUNTERS = """
+    #include <Python.h>
+    #include <sched.h>
+    static long counters[4];
+    static char text[64];
+    static PyMutex mutex;
+    #define FUNCTION(name, body) \\
+        static PyObject *name(PyObject *module, PyObject *given) { body; Py_RETURN_NONE; }
+    #define ENTRY(name) {#name, name, METH_O}
+    /* Yielding makes others wait for the lock, which takes them into Python's own code. */
+    #define COUNT(n) counters[n]++; sched_yield();
+    FUNCTION(unlocked, COUNT(0))
+    FUNCTION(locked, PyMutex_Lock(&mutex); COUNT(1) PyMutex_Unlock(&mutex))
+    FUNCTION(in_section, Py_BEGIN_CRITICAL_SECTION(module); COUNT(2) Py_END_CRITICAL_SECTION())
+    FUNCTION(in_two, Py_BEGIN_CRITICAL_SECTION2(module, given); COUNT(3) Py_END_CRITICAL_SECTION2())
+    FUNCTION(copies, memcpy(text, PyBytes_AsString(given), PyBytes_Size(given)))
+    FUNCTION(wrong_section, Py_BEGIN_CRITICAL_SECTION(given); COUNT(0) Py_END_CRITICAL_SECTION())
+    static PyMethodDef methods[] = {
+        ENTRY(unlocked), ENTRY(locked), ENTRY(in_section), ENTRY(in_two), ENTRY(copies),
+        ENTRY(wrong_section), {NULL}};
+    static PyModuleDef_Slot slots[] = {{Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "shared", NULL, 0, methods, slots};
+    PyMODINIT_FUNC PyInit_shared(void) { return PyModuleDef_Init(&definition); }
+"""
+
+
+def test_a_stock_free_threaded_python_reports_the_extensions_races_and_no_others(project):
+    project.write("shared.c", SHARED_COUNTERS)
+    project.write(
+        "setup.py",
+        "from setuptools import Extension, setup\n"
+        'setup(name="shared", version="1", py_modules=[], ext_modules=[Extension("shared", ["shared.c"])])',
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import pytest, shared, threading
+        TEXTS, TOGETHER = [], threading.Barrier(4)
+        def test_python_alone():
+            for _ in range(100): TEXTS.append(bytes(999) + b"x"), TEXTS[-1][:500]
+
+        @pytest.mark.parametrize("name", [name for name in dir(shared) if name[0] != "_"])
+        def test_calls(name):
+            test_python_alone()
+            own = bytes(40)
+            TOGETHER.wait()
+            for _ in range(500): getattr(shared, name)(own)
+        """,
+    )
+    project.matrix('package = "wheel"\nsanitizer = "thread"', FREE_THREADED)
+    result = project.run().expect(1)
+    assert not result.problems
+    assert {test["threads"] for test in result.tests.values()} == {4}
+    red = {
+        name: re.sub(r"/\S+/", "", test["message"])
+        for name, test in result.tests.items()
+        if test["outcome"] != "passed"
+    }
+    assert red == {
+        f"test_calls[{name}]": f"ThreadSanitizer: data race shared.c:{line} in {name}"
+        for name, line in (("unlocked", 12), ("copies", 16), ("wrong_section", 17))
+    }
+
+    racing = "tests/test_a.py::test_calls[unlocked]"
+    noisy = project.run("--test", racing, env={"TSAN_OPTIONS": "ignore_noninstrumented_modules=0"})
+    [test] = noisy.expect(1).cell["tests"]
+    assert test["details"].count("SUMMARY: ") > 1
+    assert test["message"].endswith("shared.c:12 in unlocked")
