@@ -51,6 +51,7 @@ class Bench:
         return home / ("Scripts" if os.name == "nt" else "bin")
 
     def call(self, command, expect=0, cwd=None):
+        """Run a command to its end. With `expect=None`, tests may pass or fail."""
         env = {
             k: v for k, v in os.environ.items() if k not in ("VIRTUAL_ENV", "NOX_CURRENT_SESSION")
         }
@@ -58,7 +59,7 @@ class Bench:
         done = subprocess.run(
             command, cwd=cwd or self.root, env=env, capture_output=True, text=True
         )
-        if done.returncode != expect:
+        if done.returncode not in ((0, 1) if expect is None else (expect,)):
             output = done.stdout[-3000:] + done.stderr[-3000:]
             sys.exit(f"{command} exited with {done.returncode}\n{output}")
         return done

@@ -1,111 +1,120 @@
-"""a CUDA suite on a real GPU, one thread a test"""
+"""three folders of CuPy's tests on a real GPU, in the Python that is first on PATH"""
 
 import os
 import shutil
+import tarfile
+from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
-from benchmarks.bench import ORCHESTRATOR, fastest, show_ratio
+from benchmarks import sdists
+from benchmarks.bench import ORCHESTRATOR, fastest, show_all
 from orchestrator.machine.host import available_cpus
 
-SUITE = Path(__file__).parent.parent / "tests/gpu"
-PACKAGES = ["cuda-python==13.*", "cuda-core"]
-WITH_ONE_QUEUE = ["env", "CUDA_DEVICE_MAX_CONNECTIONS=1"]
-PRELUDE = """
-    import pytest
-    from cuda.core import Buffer
-    from gpu_helpers import child_stream, download, run_kernel
-"""
-LAUNCHES = """
-    @pytest.mark.parametrize("value", range(1, {tests} + 1))
-    def test_launches(device, stream, kernels, value):
-        total = device.allocate(4, stream=stream)
-        total.fill(0, stream=stream)
-        for _ in range({launches}):
-            run_kernel(stream, kernels["count"], total, 32, value)
-        assert download(total, stream)[0] == {launches} * 32 * value
-        total.close(stream)
-"""
-IPC = """
-    def fill(pool, descriptor, value):
-        stream = child_stream()
-        buffer = Buffer.from_ipc_descriptor(pool, descriptor, stream=stream)
-        buffer.fill(value, stream=stream)
-        stream.sync()
-        buffer.close(stream)
-
-    @pytest.mark.parametrize("value", range({tests}))
-    def test_child_writes(shared_pool, stream, in_child, value):
-        buffer = shared_pool.allocate(64, stream=stream)
-        stream.sync()
-        in_child(fill, shared_pool, buffer.ipc_descriptor, value)
-        assert (download(buffer, stream, "u1") == value).all()
-        buffer.close(stream)
-"""
+FOLDERS = [f"tests/cupy_tests/{name}_tests" for name in ("logic", "manipulation", "indexing")]
+MARKERS = ["-m", "not slow and not multi_gpu"]
 MATRIX = f"""
-    deps = {PACKAGES}
-    gpus = 1
-    threads = 1
-    workers = "auto"
-    split = "test"
-    groups.ipc.paths = "tests/ipc"
-    groups.slow.paths = "tests/test_long.py"
+environment = "current"
+package = "none"
+gpus = 1
+split = "test"
+tests = {FOLDERS}
+pytest-args = {MARKERS}
+"""
+FAILURES = 14
+FAILING = f"""
+
+import pytest
+
+@pytest.mark.parametrize("number", range({FAILURES}))
+def test_added(number):
+    assert int(cupy.arange(number).sum()) < 0
 """
 
 
-def _write_suite(bench):
-    """Shaped like cuda.core's own: IPC is 60% of the time, and two modules a quarter each."""
-    for name in ("conftest.py", "gpu_helpers.py"):
-        bench.write(f"tests/{name}", (SUITE / name).read_text())
-    for module in range(30):
-        bench.write(
-            f"tests/test_short_{module}.py", PRELUDE + LAUNCHES.format(tests=100, launches=300)
-        )
-    bench.write("tests/test_long.py", PRELUDE + LAUNCHES.format(tests=60, launches=29_000))
-    bench.write("tests/ipc/test_ipc_long.py", PRELUDE + IPC.format(tests=18))
-    for module in range(6):
-        bench.write(f"tests/ipc/test_ipc_{module}.py", PRELUDE + IPC.format(tests=4))
-    return 3000 + 60 + 18 + 24
+def _unpack_tests(bench, version):
+    """CUPY_SDIST names the sdist on a host that has no network."""
+    sdist = Path(os.environ.get("CUPY_SDIST", bench.folder / "cupy.tar.gz"))
+    if not sdist.exists():
+        sdist.write_bytes(sdists.download(f"cupy=={version}"))
+    with tarfile.open(sdist) as archive:
+        archive.extractall(bench.folder, filter="data")
+    for name in ("tests", "pyproject.toml"):
+        shutil.move(bench.folder / f"cupy-{version}" / name, bench.root)
 
 
-def _describe(bench):
-    [cell] = bench.record()["cells"]
-    facts = cell["facts"]
-    print(f"  {facts['gpu']}, driver {facts['driver']}; {len(cell['workers'])} workers")
+def _with_cache(bench, name, *command):
+    cache = bench.folder / f"cache-{name}"
+    return ["env", f"CUPY_CACHE_DIR={cache}", f"CUDA_CACHE_PATH={cache}/driver", *command]
+
+
+def _outcomes(bench, name):
+    cases = ElementTree.parse(bench.root / "out" / name / "junit.xml").iter("testcase")
+    kinds = ("failure", "error", "skipped")
+    return Counter(next((k for k in kinds if case.find(k) is not None), "passed") for case in cases)
+
+
+def _ours(bench, name, settings=""):
+    bench.write(f"matrices/{name}.toml", MATRIX + settings)
+    return _with_cache(bench, "ours", ORCHESTRATOR, "run", name, "--out", f"out/{name}")
 
 
 def measure(bench):
-    tests = _write_suite(bench)
-    bench.matrix(MATRIX, axes="cuda = 13")
-    bench.call([ORCHESTRATOR, "run", "m", "--install-only"])
-    scripts = bench.install("xdist", "pytest-xdist", *PACKAGES)
-    pytest = [scripts / "pytest", "-q", "--junitxml=x.xml"]
+    python = shutil.which("python3")
+    # It also reads the compiler from disk, which the first contestant would otherwise pay for.
+    probe = "import cupy; cupy.arange(3).sum(); print(cupy.__version__)"
+    _unpack_tests(
+        bench, bench.call(_with_cache(bench, "probe", python, "-c", probe)).stdout.strip()
+    )
+    pytest = [python, "-m", "pytest", "-q", *FOLDERS, *MARKERS, "--junitxml=out/xdist/junit.xml"]
+    pytest = _with_cache(bench, "xdist", *pytest)
     bench.call([*pytest, "--collect-only"])  # writes the rewritten modules' bytecode
     rounds, bench.rounds = bench.rounds or 3, None
-    best = _best_mode(bench, pytest)
+    mode = _best_mode(bench, pytest)
+    xdist, history = f"xdist {mode}", bench.root / ".orchestrator/history"
+
+    def race(contestants, against, before=lambda name: None):
+        show_all(
+            bench.race(contestants, rounds, before=before, warm_up=False, expect=None), against
+        )
 
     def forget(name):
-        if name == "first run":
-            shutil.rmtree(bench.root / ".orchestrator/history", ignore_errors=True)
+        shutil.rmtree(bench.folder / ("cache-xdist" if name == xdist else "cache-ours"), True)
+        if name != xdist:
+            shutil.rmtree(history, ignore_errors=True)
 
-    ours = dict.fromkeys(("first run", "with timings"), (ORCHESTRATOR, "run", "m", "--out", "out"))
-    tuned = {f"xdist {best}": [*pytest, *best.split()]}
-    usual = {"xdist -n auto": [*pytest, "-n", "auto"]}
-    for title, prefix, peers, count in (
-        (f"with {WITH_ONE_QUEUE[1]} for all", WITH_ONE_QUEUE, tuned, rounds),
-        ("without it", [], {**tuned, **usual}, max(1, rounds // 3)),  # these take the longest
-    ):
-        print(f"  {title}:")
-        contestants = {name: [*prefix, *command] for name, command in {**ours, **peers}.items()}
-        seconds = bench.race(contestants, count, before=forget, warm_up=False)
-        for name in ours:
-            for peer in peers:
-                show_ratio(name, seconds[name], peer, seconds[peer])
-    bench.expect_passes(tests)
-    _describe(bench)
+    ours, theirs = _ours(bench, "m"), [*pytest, *mode.split()]
+    race({"first run, empty cache": ours, xdist: theirs}, xdist, forget)
+    expected = _outcomes(bench, "xdist")
+    assert _outcomes(bench, "m") == expected, (_outcomes(bench, "m"), expected)
+    bench.call(ours, expect=None)  # for timings that were taken with a warm cache
+    race({"with timings, warm cache": ours, xdist: theirs}, xdist)
+    assert _outcomes(bench, "m") == _outcomes(bench, "xdist") == expected
+
+    with (bench.root / FOLDERS[0] / "test_comparison.py").open("a") as module:
+        module.write(FAILING)
+    bench.call([*pytest, "--collect-only"])
+    red = {
+        "new": _ours(bench, "new"),
+        "continue": _ours(bench, "continue", 'after-failure = "continue"'),
+        "standing": _ours(bench, "standing"),
+    }
+
+    def remember(name):
+        """Only the standing failures are known from the last run."""
+        last = "new" if name == "standing" else "m"
+        shutil.copy(history / f"{last}-env.json", history / f"{name}-env.json")
+
+    print(f"  with {FAILURES} failures added:")
+    race(red, "continue", remember)
+    for name in red:
+        assert _outcomes(bench, name) == expected + Counter(failure=FAILURES)
+    facts = bench.record("out/m")["cells"][0]["facts"]
+    print(f"  {facts['gpu']}, driver {facts['driver']}, Python {facts['python']}; {dict(expected)}")
 
 
 def _best_mode(bench, pytest):
-    """BEST_XDIST, such as "-n 8 --dist worksteal", saves GPU time. Commas part several to try."""
+    """BEST_XDIST, such as "-n 16 --dist worksteal", saves GPU time. Commas part several to try."""
     every = ",".join(
         f"-n {available_cpus() * quarters // 4} --dist {mode}"
         for mode in ("load", "loadfile", "worksteal")
@@ -114,5 +123,6 @@ def _best_mode(bench, pytest):
     modes = os.environ.get("BEST_XDIST", every).split(",")
     if len(modes) == 1:
         return modes[0]
-    commands = {mode: [*WITH_ONE_QUEUE, *pytest, *mode.split()] for mode in modes}
-    return fastest(bench.race(commands, rounds=1, warm_up=False), modes)
+    commands = {mode: [*pytest, *mode.split()] for mode in modes}
+    bench.call(commands[modes[-1]], expect=None)  # fills the kernel cache
+    return fastest(bench.race(commands, rounds=1, warm_up=False, expect=None), modes)

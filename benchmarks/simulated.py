@@ -5,7 +5,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 
-from scenarios import check, even_workload, lopsided_workload, lower_bound, random_run
+from scenarios import (
+    GPU_HOST,
+    array_library,
+    chain,
+    check,
+    even_workload,
+    lopsided_workload,
+    lower_bound,
+    random_run,
+)
 from simulator import Machine, Simulation
 
 
@@ -30,3 +39,17 @@ def measure(bench):
                 f" with timings, {max(first):.2f} without",
                 flush=True,
             )
+    for name, suite in (
+        ("an array library", array_library()),
+        ("with an empty kernel cache", array_library(compiles=True)),
+        ("with 14 failures", array_library(14)),
+        ('the same, after-failure = "continue"', array_library(14, "continue")),
+        ("starts of 10 s", chain("passed")),
+        ("with 14 failures in a whole module", chain("failed")),
+        ("with 14 crashes", chain("crashed")),
+        ('with isolate = "test"', chain("passed", isolate="test")),
+    ):
+        first = Simulation([suite], GPU_HOST)
+        suite.history = first.history()
+        timed = Simulation([suite], GPU_HOST)
+        print(f"  {name:<40}{first.time:4.0f} s at first, {timed.time:4.0f} s with timings")

@@ -243,7 +243,7 @@ class SuiteNeeds(TypedDict):
 
 
 class Join(TypedDict):
-    """The worker waits until the lead has prepared it."""
+    """A worker waits until the lead has prepared it, or the lead until a worker needs it."""
 
     e: Literal["join"]
     input: dict[str, Any]  # xdist's `workerinput`

@@ -260,6 +260,8 @@ class Builder:
                 cells[cell_id].plan(event["module"], event["tests"])
             case "worker":
                 cells[cell_id].update_worker(event)
+            case "unused":
+                cells[cell_id].workers.pop(event["worker"], None)
             case "collected":
                 cells[cell_id].add_import(event["module"], sender or "")
             case "facts":

@@ -34,6 +34,13 @@ class WorkerFields(WorkerDetails):
     started: NotRequired[float]
 
 
+class Unused(TypedDict):
+    """A process was started in case it was needed, and has run nothing of the suite's."""
+
+    e: Literal["unused"]
+    worker: str
+
+
 class Modules(TypedDict):
     """Modules that a group is to import. Each stands as `not-run` until its tests are planned."""
 
@@ -60,6 +67,7 @@ SupervisorEvent = (
     RunFields
     | CellFields
     | WorkerFields
+    | Unused
     | Modules
     | Planned
     | SupervisorAttempt

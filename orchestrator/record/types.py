@@ -187,3 +187,7 @@ def runnable_id(test: Test) -> str:
 def results_of(cell: Cell) -> list[Result]:
     """Every entry of a cell, and each of its attempts."""
     return [result for test in cell["tests"] for result in (test, *test.get("attempts", []))]
+
+
+def had_lead(cell: Cell) -> bool:
+    return any(worker["group"] == "lead" for worker in cell.get("workers", []))

@@ -18,10 +18,16 @@ def _path(root: Path, cell_id: str) -> Path:
     return root / files.STATE_FOLDER / "history" / f"{cell_id}.json"
 
 
-def _module_time(seconds: float, tests: int, parents: int) -> ModuleTime:
-    if not (0 <= seconds < 1e9 and 1 <= tests < 1e9 and 0 <= parents <= tests):
+def _seconds(seconds: float) -> float:
+    if not 0 <= seconds < 1e9:
         raise ValueError
-    return ModuleTime(seconds, int(tests), int(parents))
+    return seconds
+
+
+def _module_time(seconds: float, tests: int) -> ModuleTime:
+    if not 1 <= tests < 1e9:
+        raise ValueError
+    return ModuleTime(_seconds(seconds), int(tests))
 
 
 def read_history(root: Path, cell_id: str) -> History:
@@ -31,18 +37,15 @@ def read_history(root: Path, cell_id: str) -> History:
 
 def from_stored(stored: Any) -> History:
     try:
-        parents = stored.get("parents", {})
         times = {
-            group: {
-                module: _module_time(seconds, tests, parents.get(group, {}).get(module, 0))
-                for module, (seconds, tests) in modules.items()
-            }
+            group: {module: _module_time(*pair) for module, pair in modules.items()}
             for group, modules in stored.get("times", {}).items()
         }
         failed = {test: str(group) for test, group in stored.get("failed", {}).items()}
+        long = {test: _seconds(seconds) for test, seconds in stored.get("long", {}).items()}
     except (AttributeError, TypeError, ValueError):
         return History()
-    return History(times, failed)
+    return History(times, failed, long, bool(stored.get("had_lead")))
 
 
 def update_history(root: Path, cell_id: str, change: Callable[[History], History]) -> None:
@@ -50,17 +53,4 @@ def update_history(root: Path, cell_id: str, change: Callable[[History], History
     with contextlib.suppress(OSError):  # a run does not fail for want of its hints
         folder = files.state_folder(root, "history")
         with in_turn(str(folder / ".lock"), _LOCK_SECONDS):
-            files.write_json(_path(root, cell_id), as_stored(change(read_history(root, cell_id))))
-
-
-def as_stored(history: History) -> dict[str, object]:
-    """Convert to JSON. A time stays a pair, which is all that earlier releases can read."""
-    groups = history.times.items()
-    return {
-        "times": {name: {path: time[:2] for path, time in own.items()} for name, own in groups},
-        "parents": {
-            name: {path: time.parents for path, time in own.items() if time.parents}
-            for name, own in groups
-        },
-        "failed": history.failed,
-    }
+            files.write_json(_path(root, cell_id), change(read_history(root, cell_id))._asdict())

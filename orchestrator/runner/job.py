@@ -32,6 +32,7 @@ class Job(NamedTuple):
     hash_seed: str | None = None
     shuffle_seed: int | None = None
     run_options: tuple[str, ...] = ()  # those of `run` that change the cell, for its commands
+    had_lead: bool = False  # in the run that this repeats
     exact: bool = False  # install `deps` and nothing else
     environment: Mapping[str, str] | None = None  # in place of the caller's variables
 

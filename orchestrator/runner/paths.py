@@ -1,17 +1,28 @@
-"""Which of a cell's `paths` entries match something on disk."""
+"""What the disk says of a cell's tests before any worker has started."""
 
 from __future__ import annotations
 
 import glob
 import itertools
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator import files
 from orchestrator.matrix.model import Cell
 from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.unpatched import read_file
+from orchestrator.runner.core.planning import routing
+from orchestrator.runner.core.planning.plan import Survey
+from orchestrator.runner.job import Job
 
-_MOST_FILES_COUNTED = 16
+_MOST_FOLDERS, _MOST_FILES = 200, 1000
+_SUITE_FILE = re.compile(r"(test_.*|.*_test|conftest)\.py")
+_SESSION_HOOK = re.compile(
+    rb"pytest_((un)?configure|session(start|finish)|cmdline_main|runtestloop|terminal_summary)"
+)
 
 
 def _is_on_disk(entry: str, root: Path) -> bool:
@@ -19,23 +30,30 @@ def _is_on_disk(entry: str, root: Path) -> bool:
     return os.path.exists(root / path) or any(glob.iglob(path, root_dir=root, recursive=True))
 
 
-def _test_files(entry: str, root: Path) -> int:
-    """Count the files that look like tests, as a hint for the number of workers. At least 1."""
-    path = module_of(entry)
-    pattern = f"{glob.escape(path)}/**/*test*.py" if (root / path).is_dir() else path
-    found = glob.iglob(pattern, root_dir=root, recursive=True)
-    tests = (name for name in found if not name.endswith("conftest.py"))
-    return max(1, len(list(itertools.islice(tests, _MOST_FILES_COUNTED))))
+def _files_below(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders
+        folders[:] = [name for name in folders if name[0] not in "._" and not is_environment]
+        folders.sort(key=lambda name: "test" not in name)
+        yield from (Path(parent, name) for name in names if _SUITE_FILE.fullmatch(name))
 
 
-def paths_on_disk(cell: Cell, root: Path) -> dict[str, int]:
-    """The entries that match something, each with its number of test files if it is on GPUs."""
-    return {
-        entry: _test_files(entry, root) if group.gpus else 1
-        for group in cell.groups
-        for entry in group.paths
-        if _is_on_disk(entry, root)
-    }
+def survey(job: Job, root: Path) -> Survey:
+    """Look at the files that seem to be the suite's. It only decides how many workers start."""
+    cell = job.cell
+    typed = [word for word in job.pytest_args if word and os.path.exists(root / module_of(word))]
+    entries = [root / entry for entry in typed or cell.tests or [cell.cwd] if "::" not in entry]
+    found = {path for top in entries for path in (_files_below(top) if top.is_dir() else [top])}
+    conftests = {path for path in found if path.name == "conftest.py"}
+    modules = itertools.islice(found - conftests, _MOST_FILES)
+    groups = Counter(routing.candidates(cell, files.relative(path, root))[-1] for path in modules)
+    above = {folder for top in entries for folder in top.parents if folder.is_relative_to(root)}
+    conftests.update(folder / "conftest.py" for folder in above)
+    return Survey(groups, any(_SESSION_HOOK.search(read_file(str(path))) for path in conftests))
+
+
+def paths_on_disk(cell: Cell, root: Path) -> set[str]:
+    return {entry for group in cell.groups for entry in group.paths if _is_on_disk(entry, root)}
 
 
 def paths_not_on_disk(cell: Cell, root: Path) -> Iterator[tuple[str, str]]:

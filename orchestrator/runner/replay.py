@@ -65,6 +65,7 @@ def job_of(recorded: types.Cell, root: Path) -> Job:
         shuffle_seed=recorded.get("shuffle_seed"),
         recorded_ids=[test["id"] for test in recorded["tests"]],
         run_options=tuple(recorded.get("run_options", ())),
+        had_lead=types.had_lead(recorded),
         exact=bool(recorded["packages"]),
         environment=inherited | {k: v for k, v in variables.items() if k in RECORDED_VARIABLES},
     )

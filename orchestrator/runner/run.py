@@ -27,13 +27,13 @@ from orchestrator.protocol.messages import PytestOptions
 from orchestrator.record.events import CellFields
 from orchestrator.record.journal import WORKERS, Journal
 from orchestrator.record.types import Record, Source
-from orchestrator.runner.core.planning.plan import CellPlan
-from orchestrator.runner.core.scheduling.outlook import FEWER_QUEUES
+from orchestrator.runner.core.planning.plan import CellPlan, Survey
+from orchestrator.runner.core.scheduling.advice import FEWER_QUEUES
 from orchestrator.runner.core.state import RunState
 from orchestrator.runner.history import read_history, update_history
 from orchestrator.runner.job import Job, Listener, Options
 from orchestrator.runner.out_folder import claim_folder
-from orchestrator.runner.paths import paths_on_disk
+from orchestrator.runner.paths import paths_on_disk, survey
 from orchestrator.runner.secrets import WITH_INDEX_URLS, secrets_in
 from orchestrator.runner.shell.inbox import Inbox
 from orchestrator.runner.shell.logs import Logs
@@ -143,11 +143,13 @@ def _plan(
     history = read_history(root, cell.id)
     if (given := (options.timings or {}).get(cell.id)) and given.times:
         history = given._replace(failed=history.failed)
+    is_known = (history.times and not job.pytest_args) or job.only is not None
     return CellPlan(
         job=job,
         history=history,
         without_gpu=tuple(unmet_needs(job, options, gpus)),
         paths_on_disk=paths_on_disk(cell, root),
+        survey=Survey() if is_known or options.is_experiment else survey(job, root),
         setup_turn=turn,
         inherited_variables=job.environment or os.environ,
     )

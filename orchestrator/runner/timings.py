@@ -9,7 +9,7 @@ from orchestrator import files
 from orchestrator.record.store import read_one
 from orchestrator.record.types import Record
 from orchestrator.runner.core.history import History
-from orchestrator.runner.history import as_stored, from_stored
+from orchestrator.runner.history import from_stored
 
 _START = b'{"timings":'  # generated jobs look for it too
 
@@ -30,7 +30,7 @@ def write_timings(path: Path, record: Record) -> None:
     """Bring a file up to date with a record. A cell that left no results keeps its old times."""
     timings = _after(_stored(path), record)
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_json(path, {"timings": {cell: as_stored(own) for cell, own in timings.items()}})
+    files.write_json(path, {"timings": {cell: own._asdict() for cell, own in timings.items()}})
 
 
 def _stored(path: Path) -> dict[str, History]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
 import json
@@ -9,7 +10,7 @@ import os
 import stat
 import sys
 from json import loads
-from typing import Any
+from typing import Any, NoReturn
 
 from ..protocol import signals
 from ..protocol.masking import without_secrets
@@ -127,6 +128,13 @@ class Link:
         offset = Real.lseek(self._log, 0, os.SEEK_END)
         about = about or {}
         self.emit({"e": "begin", "activity": activity, "subject": subject, "log": offset, **about})
+
+    def give_way(self, reason: str) -> NoReturn:
+        """End a process that is still starting, and is not wanted."""
+        self.emit({"e": "retire", "reason": reason})
+        self.emit({"e": "done"})
+        atexit._run_exitfuncs()  # what conftest files have set up as they were imported
+        os._exit(0)
 
     def problem(self, message: str, details: str = "", kind: ProblemKind = "failed") -> None:
         self.emit({"e": "problem", "kind": kind, "message": message, "details": details})

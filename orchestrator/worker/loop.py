@@ -178,17 +178,13 @@ class Loop:
         began, failures = Real.clock(), 0
         for index, (test_id, item) in enumerate(batch):
             is_through = index + 1 == len(batch)
-            is_last = is_through or (
-                index > 0 and Real.clock() - began > command.get("budget", math.inf)
-            )
             following: pytest.Item | None
             deciding: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             if (is_through and command.get("last")) or self._reaches_max_tests(len(self._ran) + 1):
                 following, self._is_torn_down = None, True
-            elif is_last:
+            elif is_through:
                 following = teardown.undecided(item, command["more"])
-                if is_through:
-                    deciding = teardown.deciding_late(following, lambda: self._is_the_end(began))
+                deciding = teardown.deciding_late(following, lambda: self._is_the_end(began))
             else:
                 following = batch[index + 1][1]
             # Only a module that workers share has a budget. Any other stays whole and in order.
@@ -207,7 +203,8 @@ class Loop:
             ):
                 return "--maxfail was reached"
             reason = self._why_retire(result)
-            if reason or is_last or failures == command.get("restart_after"):
+            is_late = Real.clock() - began > command.get("budget", math.inf)
+            if reason or is_late or failures == command.get("restart_after"):
                 return reason
         return None
 

@@ -87,6 +87,14 @@ def test_the_default_pool_is_no_leak_though_its_context_is_gone(scenario):
     assert len(with_outcome(result, "passed")) == 2
 
 
+@pytest.mark.scheduling
+def test_a_context_outlives_the_copies_that_made_it(scenario, request):
+    deps = ["cuda-core"] if request.config.getoption("--real-gpu") else []
+    project = scenario("kept_context", f'deps = {deps}\nfixtures = "per-thread"')
+    tests = shown(project.run()).expect(0).tests
+    assert [(test["outcome"], test["threads"]) for test in tests.values()] == [("passed", 4)] * 4
+
+
 def test_a_worker_is_replaced_before_its_address_space_runs_out(scenario):
     result = shown(scenario("slow_leak").run()).expect(0)
     assert len(with_outcome(result, "passed")) == 8

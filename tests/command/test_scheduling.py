@@ -1,5 +1,7 @@
 """What a run remembers, and when it starts and ends workers."""
 
+import shutil
+
 from harness import CELL, wait_for
 
 from orchestrator.runner.history import read_history
@@ -52,6 +54,32 @@ def test_a_failure_brings_a_fresh_worker_and_the_log_says_why(project):
     assert f"{second} ended: finished" in log
 
 
+def test_a_first_run_starts_at_once_unless_a_hook_may_want_one_process(project):
+    note = 'import os\nprint(os.getpid(), file=open("imports", "a"), flush=True)\n'
+    project.write("conftest.py", note + "def pytest_sessionstart(): pass")
+    for name in "abcd":
+        project.write(f"test_{name}.py", f"def test_{name}(): pass")
+    imports = project.write("imports")
+
+    def run(settings, jobs):
+        project.matrix(f"threads = 1\n{settings}")
+        imports.write_text("")
+        result = project.run(jobs).expect(0)
+        workers = result.cell["workers"]
+        assert len(imports.read_text().split()) == len(workers)
+        return result, workers
+
+    assert len(run("", "-j2")[1]) == 1
+    shutil.rmtree(project.root / ".orchestrator/history")
+    _, workers = run('session-hooks = "xdist"', "-j2")
+    assert [worker["group"] for worker in workers] == ["parallel", "lead", "parallel"]
+    assert max(worker["started"] for worker in workers) < workers[0]["ready"]
+    project.write("conftest.py", note)  # so the lead that is expected is not needed
+    result, workers = run("", "-j1")
+    assert [worker["group"] for worker in workers] == ["parallel"]
+    assert "no worker needs a lead" in (result.out / "workers/schedule.log").read_text()
+
+
 def test_out_spares_a_folder_with_another_programs_journal(project):
     project.matrix()
     project.write("theirs/journal.jsonl", '{"event": "theirs"}\n')
@@ -75,4 +103,6 @@ def test_a_run_that_lost_time_ends_with_the_line_to_add(fake_gpu_project):
     result = project.run("-j8").expect(0)
     assert 'add to [groups.ipc] of matrix m: workers = "auto"' in " ".join(result.stderr.split())
     assert [name for name, test in result.tests.items() if test.get("ran_child")] == ["test_spawns"]
-    assert read_history(project.root, CELL).times["ipc"]["test_ipc.py"][1:] == (11, 1)
+    history = read_history(project.root, CELL)
+    assert history.times["ipc"]["test_ipc.py"].tests == 11
+    assert history.long["test_ipc.py::test_waits[9]"] >= 0.7

@@ -3,8 +3,9 @@
 import math
 import random
 
-from simulator import Case, Machine, Simulation, Suite
+from simulator import KILLED, Case, Machine, Simulation, Suite
 
+from orchestrator.runner.core.history import History
 from orchestrator.runner.job import Options
 
 FAILING = ("failed", "crashed", "timeout")
@@ -46,7 +47,12 @@ def _suite(chance, name):
         for test in range(chance.randint(1, 8)):
             group = "folder" if is_in_folder else chance.choice(("marked", "parallel", "parallel"))
             cases.append(
-                Case(f"{module}::test_{test}", chance.choice((0.001, 0.3)), group, fates())
+                Case(
+                    f"{module}::test_{test}",
+                    chance.choice((0.001, 0.001, 0.3, 0.6)),
+                    group,
+                    fates(),
+                )
             )
     if chance.random() < 0.2:
         groups["smoke"] = {"command": ["smoke"], **_group(chance), "threads": 1, "workers": 1}
@@ -58,6 +64,8 @@ def _suite(chance, name):
         python=chance.choice(("3.14", "3.14t")),
         pytest_options={"maxfail": 2} if chance.random() < 0.05 else {},
         import_seconds=chance.choice((0, 0.2)),
+        needs_lead=chance.random() < 0.3,
+        history=History(had_lead=chance.random() < 0.3),
         build_seconds=chance.choice((0, 0, 1.5)),
         fatal_imports=tuple(fatal_imports),
     )
@@ -96,6 +104,10 @@ def check(run):
     for cell in run.record["cells"]:
         suite, outcomes = run.suites[cell["id"]], run.outcomes(cell["id"])
         assert len(outcomes) == len(cell["tests"])
+        lost_its_lead = any(
+            worker["group"] == "lead" and worker["exit"] == KILLED.text
+            for worker in cell.get("workers", [])
+        )
         for case in suite.cases:
             module, key = case.id.partition("::")[0], (suite.name, case.id)
             retries = suite.cell.group(case.group).retries
@@ -106,7 +118,7 @@ def check(run):
             if cell["verdict"] == "passed":
                 assert outcomes[case.id] in ("passed", "flaky")
                 assert run.settled[key] == rounds
-            if may_stop:
+            if may_stop or lost_its_lead:
                 continue
             if module in suite.fatal_imports:
                 assert outcomes[module] == "crashed"
@@ -149,8 +161,8 @@ def lower_bound(suite, cpus):
     return suite.start_seconds + work / cpus
 
 
-def recorded_gpu_run(one_queue, **limits):
-    """The `gpu` benchmark's suite and machine, with the times that an H200 recorded for them.
+def recorded_gpu_run(one_queue):
+    """A suite in which many tests spawn a CUDA process, with the times that an H200 recorded.
 
     `one_queue` is CUDA_DEVICE_MAX_CONNECTIONS=1.
     """
@@ -166,8 +178,6 @@ def recorded_gpu_run(one_queue, **limits):
         for test in range(100)
     ]
     groups = {"ipc": {"paths": ["tests/ipc"]}, "slow": {"paths": ["tests/test_long.py"]}}
-    for name, workers in limits.items():
-        groups.setdefault(name, {})["workers"] = workers
     settings = {"gpus": 1, "workers": "auto", "split": "test", "groups": groups}
     if one_queue:
         settings["env"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
@@ -176,3 +186,45 @@ def recorded_gpu_run(one_queue, **limits):
         16, gpu_seats=16, context_seconds=context_seconds, crowding=0.85, ask_seconds=0.003
     )
     return Suite(cases, settings, start_seconds=0.75, import_seconds=0.015), machine
+
+
+GPU_HOST = Machine(16, gpu_seats=16, context_seconds=0.22, ask_seconds=0.001, tick=0.1)
+
+
+def array_library(failures=0, after_failure="restart", compiles=False):
+    """Shaped like CuPy's tests: 19 modules, a lead, starts of seconds, and five tests of 10 s.
+
+    If it `compiles`, the kernel cache is empty. `failures` are added in a module of their own.
+    """
+    chance, cases = random.Random(0), []
+    for module in range(19):
+        cases += [
+            Case(f"test_{module}.py::test_{test}", chance.expovariate(1 / 0.05))
+            for test in range(chance.randint(20, 190))
+        ]
+    for case in chance.sample(cases[-400:], 5):
+        case.seconds = 10
+    for case in chance.sample(cases, 150) if compiles else ():
+        case.seconds += chance.uniform(0.5, 4)
+    for test in range(4 * failures):
+        cases.append(Case(f"test_red.py::test_{test}", fates=("passed" if test % 4 else "failed",)))
+    settings = {"gpus": 1, "split": "test", "after-failure": after_failure}
+    return Suite(
+        cases,
+        settings,
+        start_seconds=1.5,
+        library_seconds=1.5,
+        import_seconds=0.05,
+        exit_seconds=0.5,
+        needs_lead=True,
+    )
+
+
+def chain(fate, **settings):
+    """A module in which 14 tests each use up a worker that takes 10 s to start."""
+    cases = [Case(f"test_{n}.py::test_{test}", 0.1) for n in range(3) for test in range(20)]
+    cases += [
+        Case(f"test_red.py::test_{test}", 0.1, fates=("passed" if test % 2 else fate,))
+        for test in range(28)
+    ]
+    return Suite(cases, {"gpus": 1, **settings}, start_seconds=5, library_seconds=5)

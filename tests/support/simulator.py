@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from orchestrator.matrix.model import make_cell
-from orchestrator.protocol.selectors import reaches
 from orchestrator.record.builder import Builder
 from orchestrator.runner.core import actions, events
 from orchestrator.runner.core.history import History, ModuleTime
-from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.planning.plan import CellPlan, Survey
+from orchestrator.runner.core.planning.routing import candidates
 from orchestrator.runner.core.state import RunState, drive
 from orchestrator.runner.job import Job, Options
 
@@ -19,7 +19,12 @@ SUCCESS = events.ExitStatus("success", "exit code 0")
 ERROR = events.ExitStatus("error", "exit code 1")
 CRASH = events.ExitStatus("crash", "SIGSEGV")
 KILLED = events.ExitStatus("killed", "SIGKILL")
-ASK = object()
+ASK, JOIN = {"e": "ask"}, {"e": "join", "input": {}, "conftests": []}
+QUESTIONS = ("ask", "join", "peek")
+
+
+def begin(activity, subject=""):
+    return {"e": "begin", "activity": activity, "subject": subject, "log": 0}
 
 
 @dataclass
@@ -46,7 +51,10 @@ class Suite:
     history: History = field(default_factory=History)
     pytest_options: dict = field(default_factory=dict)
     start_seconds: float = 0.3
+    library_seconds: float = 0.0  # that a worker's first import takes on top
     import_seconds: float = 0.0
+    exit_seconds: float = 0.0
+    needs_lead: bool = False
     build_seconds: float = 0.0
     fatal_imports: tuple = ()
 
@@ -63,20 +71,19 @@ class Suite:
         times = defaultdict(dict)
         for module, cases in self.modules.items():
             for case in cases:
-                seconds, tests, _ = times[case.group].get(module, ModuleTime(0, 0))
+                seconds, tests = times[case.group].get(module, ModuleTime(0, 0))
                 times[case.group][module] = ModuleTime(seconds + case.seconds, tests + 1)
-        self.history = self.history._replace(times=dict(times))
+        long = {case.id: case.seconds for case in self.cases if case.seconds >= 0.5}
+        self.history = self.history._replace(times=dict(times), long=long)
         return self
 
     def plan(self):
         job = Job(self.cell, tuple(self.cell.group_names))
-        paths = {
-            entry: max(1, sum(reaches(entry, module) for module in self.modules))
-            for group in self.cell.groups
-            for entry in group.paths
-        }
+        paths = [entry for group in self.cell.groups for entry in group.paths]
+        files = Counter(candidates(self.cell, module)[-1] for module in self.modules)
+        survey = Survey() if self.history.times else Survey(files, self.needs_lead)
         turn = self.name if self.cell.setup else None
-        return CellPlan(job, self.history, paths_on_disk=paths, setup_turn=turn)
+        return CellPlan(job, self.history, (), paths, survey, turn)
 
 
 @dataclass
@@ -110,7 +117,7 @@ class Simulation:
         self._builder = Builder()
         for suite in suites:
             self._builder.apply({"e": "set", "matrix": "m", "settings": suite.settings}, suite.name)
-            self._at(suite.build_seconds, [events.EnvironmentReady(suite.name)])
+            self._at(suite.build_seconds, [events.EnvironmentReady(suite.name, has_xdist=True)])
         for moment in self.machine.kills_at:
             self._at(moment, self._kill_the_oldest())
         if self.machine.interrupt_at < math.inf:
@@ -129,7 +136,8 @@ class Simulation:
         return self._state.summary(self.record).advice.get("cell", [])
 
     def history(self):
-        return History().after(self.record["cells"][0], True, lambda *_: False)
+        [cell] = self.record["cells"]
+        return self.suites[cell["id"]].history.after(cell, True, lambda *_: False)
 
     def now(self):
         return self.time
@@ -175,27 +183,31 @@ class Simulation:
                 self._setup_turn = None
         return None
 
+    def _testing(self):
+        return [start for start in self._living.values() if start.role != "lead"]
+
     def _start(self, start):
-        others, suite = list(self._living.values()), self.suites[start.cell]
+        others, suite = self._testing(), self.suites[start.cell]
         if start.group.gpus:
             is_full = sum(one.group.gpus for one in others) >= self.machine.gpu_seats
             if is_full or self.time < self.machine.gpu_busy_until:
                 return events.DevicesBusy(start.worker)
-        self._check_limits(start, others)
         self._living[start.worker] = start
-        self.most_at_once = max(self.most_at_once, len(self._living))
-        self.starts.append((self.time, start))
+        if start.role != "lead":
+            self._check_limits(start, others)
+            self.most_at_once = max(self.most_at_once, len(others) + 1)
+            self.starts.append((self.time, start))
         entry = {"e": "worker", "worker": start.worker, "group": start.group.name}
         entry["gpus"] = ["GPU-0"] * start.group.gpus
         self._builder.apply({**entry, "started": self.time}, start.cell)
-        program = self._command if start.role == "command" else self._pytest
+        program = {"command": self._command, "lead": self._lead}.get(start.role, self._pytest)
         self._programs[start.worker] = program(suite, start)
         self._at(self.time, self._resume(start.worker, None))
         return events.WorkerStarted(start.worker)
 
     def _check_limits(self, start, others):
         everyone = [*others, start]
-        assert start.worker not in self._living
+        assert start.worker not in self._programs
         assert start.slot not in {one.slot for one in others}
         assert sum(map(self._cpus_of, everyone)) <= (self.options.workers or self.machine.cpus)
         peers = [one for one in everyone if (one.cell, one.group) == (start.cell, start.group)]
@@ -210,18 +222,18 @@ class Simulation:
         return min(self.machine.cpus, max(2, start.group.threads // 2))
 
     def _resume(self, name, command):
-        """A program yields an event to say, seconds to spend, ASK, or how it ends."""
+        """A program yields an event to say, seconds to spend, or how it ends."""
         while name in self._living and name not in self._deaf:
             step, command = self._programs[name].send(command), None
             if isinstance(step, events.ExitStatus):
                 yield from self._end(name, step)
             elif isinstance(step, dict):
                 self._builder.apply(step, self._living[name].cell, name)
+                if step["e"] in QUESTIONS:
+                    self._asking.add(name)
                 yield events.WorkerSaid(name, step)
-            elif step is ASK:
-                self._asking.add(name)
-                yield events.WorkerSaid(name, {"e": "ask"})
-                return
+                if step["e"] in QUESTIONS:
+                    return
             else:
                 self._at(self.time + step, self._resume(name, None))
                 return
@@ -245,20 +257,41 @@ class Simulation:
         yield math.inf if fate == "timeout" else case.seconds
         yield {"passed": SUCCESS, "crashed": CRASH}.get(fate, ERROR)
 
-    def _pytest(self, suite, start):
-        def begin(activity, subject=""):
-            return {"e": "begin", "activity": activity, "subject": subject, "log": 0}
-
+    def _lead(self, suite, start):
         yield begin("start-up")
         yield suite.start_seconds
+        if (yield JOIN)["yes"]:
+            assert suite.needs_lead
+            while (yield ASK)["do"] != "finish":
+                yield 0.005
+        else:
+            yield {"e": "retire", "reason": "no worker needs a lead"}
+        yield {"e": "done"}
+        yield SUCCESS
+
+    def _pytest(self, suite, start):
+        yield begin("start-up")
+        yield suite.start_seconds
+        if suite.needs_lead and not (yield JOIN)["yes"]:
+            yield {"e": "retire", "reason": "its cell has stopped"}
+        else:
+            yield from self._loop(suite, start)
+        yield begin("shutdown")
+        yield suite.exit_seconds
+        yield {"e": "done"}
+        yield SUCCESS
+
+    def _loop(self, suite, start):
         options = {"narrowed": False, **suite.pytest_options}
         yield {"e": "ready", "modules": list(suite.modules), "errors": [], "options": options}
         contexts, is_poisoned = (1 if start.group.gpus else 0), False
+        library_seconds = suite.library_seconds
         while (command := (yield ASK))["do"] != "exit":
             if command["do"] == "collect":
                 module = command["module"]
                 yield begin("import", module)
-                yield suite.import_seconds
+                yield suite.import_seconds + library_seconds
+                library_seconds = 0
                 is_broken = module in start.broken
                 if module in suite.fatal_imports and not is_broken:
                     yield CRASH
@@ -279,13 +312,17 @@ class Simulation:
                     self._driver_free_at += self.machine.context_seconds
                     yield self._driver_free_at - self.time
                 contexts = 0
-                crowding = self.machine.crowding * (len(self._living) / self.machine.cpus) ** 2
+                crowding = self.machine.crowding * (len(self._testing()) / self.machine.cpus) ** 2
                 yield math.inf if fate == "timeout" else case.seconds * (1 + crowding)
                 if fate == "crashed":
                     yield CRASH
                 is_poisoned |= fate == "poison"
                 failed = is_poisoned or fate == "failed"
                 failures += failed
+                is_through = index + 1 == len(command["tests"])
+                is_the_end = is_through and command.get("last")
+                if is_through and not is_the_end and self.time - batch_began > 0.05:
+                    is_the_end = not (yield {"e": "peek"})["yes"]
                 yield {
                     "e": "result",
                     "id": case.id,
@@ -298,10 +335,10 @@ class Simulation:
                     "round": start.round,
                     "ran_child": case.contexts > 0,
                 }
-                is_late = index and self.time - batch_began > command.get("budget", math.inf)
+                if is_the_end:
+                    yield {"e": "retire", "reason": "finished"}
+                    return
+                is_late = self.time - batch_began > command.get("budget", math.inf)
                 limits = command.get("restart_after"), command.get("failures_left")
                 if is_late or failures in limits:
                     break
-        yield begin("shutdown")
-        yield {"e": "done"}
-        yield SUCCESS

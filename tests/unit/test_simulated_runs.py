@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from scenarios import check, even_workload, lower_bound, random_run, recorded_gpu_run
+from scenarios import GPU_HOST, array_library, chain, check, even_workload, lower_bound, random_run
 from simulator import Case, Machine, Simulation, Suite
 
 from orchestrator.runner.core.history import History
@@ -65,33 +65,71 @@ def test_a_gpu_worker_must_save_more_than_its_context_costs():
     assert 2 < workers(gpus=1) < 10 < workers(gpus=0)
 
 
-@pytest.mark.parametrize("one_queue", [True, False])
-def test_a_gpu_run_is_about_as_quick_as_one_whose_workers_were_tuned(one_queue):
-    suite, machine = recorded_gpu_run(one_queue)
-    first = Simulation([suite], machine)
+def test_a_first_run_starts_at_once_and_the_next_begins_with_its_long_tests():
+    suite = array_library()
+    first = Simulation([suite], GPU_HOST)
+    workers = first.record["cells"][0]["workers"]
+    assert [worker["started"] for worker in workers] == [0] * 17  # with the lead
     suite.history = first.history()
-    tuned = []
-    for ipc, others in ((6, 2), (6, 3), (7, 3), (8, 4)):
-        limited, _ = recorded_gpu_run(one_queue, ipc=ipc, slow=others, parallel=others)
-        limited.history = suite.history
-        tuned.append(Simulation([limited], machine).time)
-    assert max(first.time, Simulation([suite], machine).time) < 1.05 * min(tuned)
+    for _ in range(2):  # being a worker's first test must not make one look short
+        again = Simulation([suite], GPU_HOST)
+        long = [at for at, _, test_id in again.begun if suite.by_id[test_id].seconds == 10]
+        assert max(long) < again.begun[0][0] + 0.3
+        assert again.time < 0.8 * first.time
+        suite.history = again.history()
 
 
-def test_untimed_gpu_groups_start_with_a_worker_for_each_file_and_at_least_three():
-    suite, machine = recorded_gpu_run(one_queue=True)
-    at_once = [start.group.name for at, start in Simulation([suite], machine).starts if at < 0.1]
-    assert [at_once.count(name) for name in ("ipc", "slow", "parallel")] == [7, 3, 3]
+def test_a_lead_that_no_worker_needs_is_not_in_the_record():
+    suite = Suite(modules(8), history=History(had_lead=True))
+    run = Simulation([suite])
+    assert any("no worker needs a lead" in line.reason for line in run.explanations)
+    assert {worker["group"] for worker in run.record["cells"][0]["workers"]} == {"parallel"}
+    assert not run.history().had_lead
+
+
+def test_failures_in_one_module_cost_a_shared_suite_next_to_nothing():
+    suite, going_on = (array_library(14, after_failure=after) for after in ("restart", "continue"))
+    for _ in ("a first run", "with timings"):
+        runs = [Simulation([each], GPU_HOST) for each in (suite, going_on)]
+        assert runs[0].time < 1.05 * runs[1].time
+        suite.history, going_on.history = (run.history() for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("fate", "settings", "seconds"),
+    [
+        ("poison", {}, 30),
+        ("poison", {"split": "test"}, 30),
+        ("crashed", {}, 30),
+        ("passed", {"isolate": "test"}, 170),
+    ],
+)
+def test_workers_stand_by_where_tests_use_them_up(fate, settings, seconds):
+    """One after another, 14 starts take 140 s, and the 28 of an isolated module 280 s."""
+    suite = chain(fate, **settings)
+    run = Simulation([suite], GPU_HOST)
+    assert run.time < seconds
+    passing = {case.id for case in suite.cases if case.fates == ("passed",)}
+    assert {test for test, outcome in run.outcomes().items() if outcome == "passed"} == passing
+
+
+def test_no_work_waits_beside_idle_cpus_for_timings_that_are_wrong():
+    suite = Suite(modules(64, seconds=0.001), {"gpus": 1}, import_seconds=1).with_timings()
+    assert Simulation([suite], GPU_HOST).time < 12  # imports are not timed, and take 64 s
+    suite = Suite(modules(3, 4), start_seconds=10)  # too small to be worth a guess
+    assert Simulation([suite], GPU_HOST).time < 16
+
+
+def test_a_helper_takes_the_second_half_of_a_module():
+    run = Simulation([Suite(modules(1, 40), {"split": "test"}).with_timings()])
+    ran = [worker["tests"] for worker in run.record["cells"][0]["workers"]]
+    numbers = [[int(test.rpartition("_")[2]) for test in tests] for tests in ran]
+    assert all(own[:15] == list(range(own[0], own[0] + 15)) for own in numbers)
 
 
 def test_a_small_gpu_suite_in_one_group_has_one_worker():
     suite = Suite(modules(2, 3, seconds=0.01), {"gpus": 1, "workers": "auto"})
     assert groups_started(Simulation([suite], Machine(16, gpu_seats=16))) == ["parallel"]
-
-
-def test_the_first_gpu_group_to_prove_slow_leaves_room_for_the_others():
-    suite, machine = recorded_gpu_run(one_queue=True)
-    assert groups_started(Simulation([suite], machine)).count("slow") <= 4
 
 
 def test_workers_wait_for_a_module_that_one_of_them_is_importing():

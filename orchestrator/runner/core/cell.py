@@ -27,6 +27,7 @@ from orchestrator.runner.core.lead import Lead
 from orchestrator.runner.core.planning import routing
 from orchestrator.runner.core.planning.plan import CellPlan
 from orchestrator.runner.core.scheduling.assignment import Assignment, Batch, Dismissal, Import
+from orchestrator.runner.core.scheduling.crew import Crew
 from orchestrator.runner.core.scheduling.outlook import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.work import CellWork
@@ -48,15 +49,17 @@ class CellPhase(enum.Enum):
 class CellRun:
     """The only one to change a cell's tally, planner and queues, on what its workers report."""
 
-    def __init__(self, plan: CellPlan, options: Options, outbox: Outbox) -> None:
+    def __init__(self, plan: CellPlan, options: Options, places: int, outbox: Outbox) -> None:
         self.plan = plan
         self.cell = plan.job.cell
         self.phase = CellPhase.BUILDING
+        self.has_xdist = False
         self._options = options
         self._outbox = outbox
-        self._work = CellWork(plan, options, outbox)
+        self._work = CellWork(plan, options, places, outbox)
         self._assignments: dict[Worker, Assignment] = {}  # of each living worker but the lead
         self._lead: Lead | None = None
+        self._expects_lead = False
         self._admission = Admission()
         self._plain_hook = ""  # for which each group runs as a plain pytest
 
@@ -97,45 +100,41 @@ class CellRun:
         tally = self._work.tally
         return Progress(self.cell.id, groups or idle, tally.done, tally.planned, tally.failed)
 
+    def _crew(self, queue: GroupQueue) -> Crew:
+        workers = {worker: own for worker, own in self._assignments.items() if own.queue is queue}
+        return Crew(queue, workers, self._outbox.now)
+
     def outlooks(self, *, with_idle: bool = False) -> list[Outlook]:
         """Describe each group that has workers, or work for which one may start."""
-        by_queue: dict[GroupQueue, list[Worker]] = {
-            queue: [] for queue in self._work.queues.values()
-        }
-        for worker, assignment in self._assignments.items():
-            by_queue.setdefault(assignment.queue, []).append(worker)
-        is_taken = self._runs_in_turn and any(map(by_queue.get, self._work.pytest_queues))
-        found = []
-        for queue, workers in by_queue.items():
-            if workers or with_idle or (queue.has_work and self.phase is CellPhase.RUNNING):
-                staying = [self._assignments[own] for own in workers if not own.is_leaving]
-                outlook = Outlook(
-                    self.cell.id,
-                    queue,
-                    queue.seconds_left(),
-                    workers=len(workers),
-                    staying=len(staying),
-                    starting=sum(assignment.module is None for assignment in staying),
-                    is_full=len(workers) >= queue.worker_limit
-                    or (is_taken and not queue.group.command),
-                    is_about_to_grow=any(assignment.is_about_to_share for assignment in staying),
-                )
-                found.append(outlook)
-        return found
+        manned = dict.fromkeys(own.queue for own in self._assignments.values())
+        is_taken = self._runs_in_turn and any(queue in manned for queue in self._work.pytest_queues)
+        is_running = self.phase is CellPhase.RUNNING
+        return [
+            self._crew(queue).outlook(self.cell.id, is_taken and not queue.group.command)
+            for queue in dict.fromkeys((*self._work.queues.values(), *manned))
+            if queue in manned or with_idle or (queue.has_work and is_running)
+        ]
 
     def may_yield(self, worker: Worker) -> bool:
         # One that has done nothing yet stays, or starting and yielding could go on for ever.
         return worker.tests_run > 0 and not self._assignments[worker].holds_work
 
-    def _may_get_more(self, assignment: Assignment) -> bool:
-        return assignment.may_get_more(self._work.may_get_work(assignment.queue))
+    def _may_get_more(self, worker: Worker) -> bool:
+        assignment = self._assignments[worker]
+        queue = assignment.queue
+        return assignment.may_get_more(
+            queue.has_modules
+            or self._work.may_get_work(queue)
+            or self._crew(queue).has_use_for(worker)
+        )
 
     def enter(self, phase: CellPhase) -> None:
         """Move to a phase. A cell that has been stopped stays so, whatever ends after that."""
         if self.phase not in (CellPhase.STOPPING, CellPhase.CLOSED):
             self.phase = phase
             if phase is CellPhase.RUNNING and not self._options.install_only:
-                self._work.expect_work()
+                self._expects_lead = self.plan.expects_lead(self.has_xdist)
+                self._work.expect_work(self.plan.likely_modules(self.has_xdist))
 
     def stop(self, reason: str | None = None) -> None:
         if self.phase is CellPhase.CLOSED:
@@ -161,6 +160,7 @@ class CellRun:
             or self._work.begin_next_round()
         ):
             return False
+        self._release_unneeded_lead()
         if self._lead and not self._lead.has_ended and (self._lead.process or may_start_lead):
             self._lead.finish(self._work.ran_everything)
             return False
@@ -179,8 +179,13 @@ class CellRun:
                 assignment.queue.timing.note_context_wait(context_wait)
             if worker.is_in_a_test and assignment.module is not None:
                 ages.append((self._own_seconds(worker, worker.seconds_on_this), assignment.module))
-        for queue, ages in running.items() if has_idle_cpus else ():
+        for queue, ages in running.items():
             queue.timing.note_running({module: age for age, module in sorted(ages)})
+        for queue in self._work.pytest_queues:
+            if not (has_idle_cpus and queue in running and self._crew(queue).keeps_work_waiting):
+                queue.waits_since = None
+            elif queue.waits_since is None:
+                queue.waits_since = self._outbox.now
 
     def _own_seconds(self, worker: Worker, seconds: float) -> float:
         """Take off what a worker's first test pays for all of them, such as a CUDA context."""
@@ -199,7 +204,7 @@ class CellRun:
             self._work.round,
             tuple(self._work.planner.inventory.broken),
             reason,
-            has_lead=self._lead is not None,
+            has_lead=bool(self._lead and self._lead.is_needed),
             limit=self._admission.limit,
             hooks_set_coverage=self.pytest_options.get("hooks_set_coverage", False),
         )
@@ -210,12 +215,14 @@ class CellRun:
         else:
             self._admission.note_start(name)
             self._assignments[worker] = Assignment(queue, is_command=role == "command")
+        if self._expects_lead and role == "tests":
+            self._lead, self._expects_lead = self._lead or Lead(queue.group), False
         return worker
 
     def withdraw(self, worker: Worker, error: str | None) -> None:
         """Forget a worker that never started. With no `error`, it may be tried again."""
         if worker.role == "lead":
-            self._end_lead(f"the lead could not start: {error}")
+            self._end_lead(worker, f"the lead could not start: {error}")
             return
         assignment = self._assignments.pop(worker)
         assignment.give_back()
@@ -234,10 +241,11 @@ class CellRun:
             case "needs":
                 self._hear_needs(worker, event)
             case "peek":
-                worker.answer(self._may_get_more(assignment))
+                worker.answer(self._may_get_more(worker))
             case "ready":
                 assignment.queue.timing.note_start(worker.age)
                 self._work.discovered(worker.group.name, event)
+                self._release_unneeded_lead()
             case "ask":
                 assignment.take_back_batch()
             case "collected":
@@ -281,16 +289,19 @@ class CellRun:
             not (worker.has_all_tests or own in tests.values())
             and routing.candidates(self.cell, module)[-1] != own
         )
-        self._assignments[worker].imported(module, set(tests), planned, is_foreign)
+        assignment = self._assignments[worker]
+        if not assignment.has_imported:
+            assignment.queue.timing.note_first_import(worker.seconds_on_this)
+        assignment.imported(module, set(tests), planned, is_foreign)
 
     def _hear_result(self, worker: Worker, result: Attempt) -> None:
         assignment = self._assignments[worker]
         queue, seconds = assignment.queue, self._own_seconds(worker, result["seconds"])
         if seconds or worker.tests_run:
-            ran_child = result.get("ran_child", False)
-            queue.timing.note_result(assignment.module or "", seconds, ran_child)
+            queue.timing.note_result(assignment.module or "", seconds)
         starts_worth = result["seconds"] / max(queue.timing.start_seconds, 0.05)
-        queue.restarts.note_result(result["outcome"] in FAILING, starts_worth, not worker.tests_run)
+        first = None if worker.tests_run else result["id"]
+        queue.restarts.note_result(result["outcome"] in FAILING, starts_worth, first)
         if "blocked_on" in result and not self._options.is_experiment:
             queue.blocking.add(result["blocked_on"])
         self._settle(worker, assignment.finish_test(), result)
@@ -342,17 +353,28 @@ class CellRun:
         elif self._assignments[worker].failures_until_restart(worker.red_results) == 0:
             self._restart(worker)
         self._offer_work(worker, failures_left)
-        peers = (other for other in self._assignments.values() if other.queue is queue)
-        if not worker.is_waiting or any(peer.is_about_to_share for peer in peers):
+        if not worker.is_waiting:
             return
-        if self._runs_in_turn or not self._work.may_get_work(queue):
+        crew = self._crew(queue)
+        if any(peer.is_about_to_share for peer in crew.staying):
+            return
+        stands_by = crew.has_use_for(worker)
+        if self._runs_in_turn or not (stands_by or self._work.may_get_work(queue)):
             self.dismiss(worker, "its group has no work left")
         elif wanted_by:
             self.dismiss(worker, f"it is idle, and group {wanted_by} needs its place")
+        elif stands_by and (module := crew.module_to_warm_up(worker)):
+            self._order_import(worker, module)
+
+    def _order_import(self, worker: Worker, module: str) -> None:
+        command = CollectModule(do="collect", module=module)
+        if known := self._work.planner.known_ids(module, worker.group.name):
+            command["known"] = known
+        worker.send(command)
 
     def _restart(self, worker: Worker) -> None:
         assignment = self._assignments[worker]
-        queue = assignment.queue
+        queue, next_test = assignment.queue, assignment.next_test
         assignment.give_back()
         reason = "a test failed, so the rest go on in a fresh worker"
         worker.dismiss(reason, "a test failed" if queue.has_work else "finished")
@@ -362,7 +384,7 @@ class CellRun:
                 "so some may follow from earlier ones"
             )
         if queue.has_work:
-            queue.restarts.note_restart()
+            queue.restarts.note_restart(next_test)
 
     def _offer_work(self, worker: Worker, failures_left: int | None) -> None:
         assignment, group = self._assignments[worker], worker.group
@@ -371,10 +393,7 @@ class CellRun:
                 case Dismissal():
                     self.dismiss(worker, step.reason)
                 case Import():
-                    command = CollectModule(do="collect", module=step.module)
-                    if known := self._work.planner.known_ids(step.module, group.name):
-                        command["known"] = known
-                    worker.send(command)
+                    self._order_import(worker, step.module)
                 case Batch():
                     message = "it was planned, but the worker that was to run it did not collect it"
                     for test_id in step.absent:
@@ -382,7 +401,7 @@ class CellRun:
                         self._work.record(group.name, test_id, result)
                         self._work.tally.settles(group, test_id, result, may_retry=False)
                     if step.tests:
-                        is_last = not self._may_get_more(assignment)
+                        is_last = not self._may_get_more(worker)
                         worker.send(assignment.command(is_last, failures_left, worker.red_results))
                 case _:
                     unreachable(step)
@@ -390,7 +409,8 @@ class CellRun:
     def exited(self, worker: Worker, end: WorkerExited) -> None:
         death, blame, subject = worker.exited(end)
         if worker.role == "lead":
-            self._end_lead(*(blame.result["message"], blame.result["details"]) if blame else ())
+            failure = (blame.result["message"], blame.result["details"]) if blame else ()
+            self._end_lead(worker, *failure)
             return
         if end.reported:
             self._take_reported(worker, end.reported.tests, blame)
@@ -437,10 +457,23 @@ class CellRun:
             case _:
                 unreachable(blame.target)
 
+    def _release_unneeded_lead(self) -> None:
+        """Send away a lead that was started in case a worker needed one."""
+        if self._lead and not self._lead.is_needed:
+            process, self._lead = self._lead.process, None
+            if process and process.is_joining:
+                process.answer(False)
+
     def _hear_lead(self, process: Worker, event: WorkerEvent) -> None:
-        assert self._lead
         process.hear(event)
-        if event["e"] == "abort":
+        if not self._lead or self._lead.process is not process:
+            if process.is_joining:
+                process.answer(False)
+        elif not self._lead.is_needed:
+            return  # the workers meet whatever it meets before the suite's own code
+        elif event["e"] == "join":
+            self._lead.wake()
+        elif event["e"] == "abort":
             self._work.problem(event["message"], event["kind"])
             self.stop()
         elif event["e"] == "ask" and (prepared := self._lead.asked()):
@@ -448,8 +481,12 @@ class CellRun:
                 if worker.name == prepared and worker.is_joining:
                     worker.answer(True)
 
-    def _end_lead(self, failure: str = "", details: str = "") -> None:
-        assert self._lead
+    def _end_lead(self, process: Worker, failure: str = "", details: str = "") -> None:
+        if self._lead and self._lead.process is process:
+            self._release_unneeded_lead()
+        if not self._lead or self._lead.process is not process:
+            self._work.note({"e": "unused", "worker": process.name})
+            return
         self._lead.has_ended = True
         if failure:
             self._work.note(

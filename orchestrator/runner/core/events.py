@@ -15,6 +15,7 @@ class EnvironmentReady(NamedTuple):
     """A cell's environment has been built or found."""
 
     cell: str
+    has_xdist: bool = False
 
 
 class SetupPassed(NamedTuple):

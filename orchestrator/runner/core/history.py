@@ -1,14 +1,17 @@
-"""What earlier runs of a cell found: how long modules took, and what failed."""
+"""What earlier runs of a cell found: how long modules and long tests took, and what failed."""
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from orchestrator.record.types import FAILING, Cell, module_of, runnable_id
+from orchestrator.record.types import FAILING, Cell, had_lead, module_of, runnable_id
 
 _LONGEST_CONTEXT_WAIT = 5.0  # seconds, behind other workers that have just started
+_LONG_SECONDS = 0.5
+_MOST_LONG_TESTS = 1000
 
 
 class ModuleTime(NamedTuple):
@@ -16,7 +19,6 @@ class ModuleTime(NamedTuple):
 
     seconds: float
     tests: int
-    parents: int = 0  # tests on a GPU that ran a child process
 
 
 class History(NamedTuple):
@@ -24,6 +26,8 @@ class History(NamedTuple):
 
     times: Mapping[str, Mapping[str, ModuleTime]] = MappingProxyType({})
     failed: Mapping[str, str] = MappingProxyType({})
+    long: Mapping[str, float] = MappingProxyType({})  # seconds by test
+    had_lead: bool = False
 
     def seconds(self, group: str, module: str) -> float:
         known = self.times.get(group, {}).get(module)
@@ -40,7 +44,8 @@ class History(NamedTuple):
             if group not in replaced and not is_gone(test, group)
         }
         measured: dict[str, dict[str, ModuleTime]] = {}
-        discounted = _without_context_time(cell)
+        own_seconds: dict[str, float] = {}
+        discounted = _without_context_time(cell, self.long)
         red = {runnable_id(test) for test in cell["tests"] if test["outcome"] in FAILING}
         for test in cell["tests"]:
             if test["outcome"] == "not-run":
@@ -51,17 +56,29 @@ class History(NamedTuple):
                 failed.pop(test_id, None)
             if not cell.get("narrowed"):
                 modules, module = measured.setdefault(test["group"], {}), module_of(test_id)
-                seconds, tests, parents = modules.get(module, ModuleTime(0, 0))
-                parents += test.get("ran_child", False)
-                seconds += discounted.get(test["id"], test["seconds"])
-                modules[module] = ModuleTime(seconds, tests + 1, parents)
+                seconds, tests = modules.get(module, ModuleTime(0, 0))
+                own_seconds[test_id] = own = discounted.get(test["id"], test["seconds"])
+                modules[module] = ModuleTime(seconds + own, tests + 1)
         times = {group: past for group, past in self.times.items() if group not in replaced}
+        kept = {module for past in times.values() for module in past}
         times.update({group: {**times.get(group, {}), **new} for group, new in measured.items()})
-        return History(times, failed)
+        known = {test: time for test, time in self.long.items() if module_of(test) in kept}
+        return History(times, failed, _longest({**known, **own_seconds}), had_lead(cell))
 
 
-def _without_context_time(cell: Cell) -> dict[str, float]:
-    """Time each GPU worker's first test as its module's next longest, as it made the context."""
+def _longest(seconds: Mapping[str, float]) -> dict[str, float]:
+    long = (test for test in seconds if seconds[test] >= _LONG_SECONDS)
+    return {
+        test: seconds[test]
+        for test in heapq.nlargest(_MOST_LONG_TESTS, long, key=seconds.__getitem__)
+    }
+
+
+def _without_context_time(cell: Cell, long: Mapping[str, float]) -> dict[str, float]:
+    """Take the making of a context out of each GPU worker's first test.
+
+    It is timed as in the last run if it was long then, and else as its module's next longest.
+    """
     workers = (worker for worker in cell.get("workers", []) if worker.get("gpus"))
     firsts = {test_id for worker in workers for test_id in worker["tests"][:1]}
     longest: dict[str, float] = {}
@@ -69,11 +86,10 @@ def _without_context_time(cell: Cell) -> dict[str, float]:
         if test["id"] not in firsts:
             module = module_of(test["id"])
             longest[module] = max(test["seconds"], longest.get(module, 0))
-    return {
-        test["id"]: max(
-            test["seconds"] - _LONGEST_CONTEXT_WAIT,
-            min(test["seconds"], longest.get(module_of(test["id"]), test["seconds"])),
-        )
-        for test in cell["tests"]
-        if test["id"] in firsts
-    }
+    discounted = {}
+    for test in cell["tests"]:
+        if test["id"] in firsts:
+            took = test["seconds"]
+            likely = long.get(test["id"]) or longest.get(module_of(test["id"]), took)
+            discounted[test["id"]] = max(took - _LONGEST_CONTEXT_WAIT, min(took, likely))
+    return discounted

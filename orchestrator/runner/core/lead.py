@@ -18,6 +18,7 @@ class Lead:
         if finder.sanitizer not in ("thread", "address", "undefined"):
             self.group = self.group._replace(sanitizer="none")
         self.process: Worker | None = None
+        self.is_needed = False  # until a worker joins, it waits ahead of the suite's own code
         self.has_ended = False
         self._commands: deque[LeadCommand] = deque()
         self._joined: set[str] = set()
@@ -29,6 +30,8 @@ class Lead:
         return self.process is None and not self.has_ended
 
     def join(self, worker: Worker, event: Join) -> None:
+        self.is_needed = True
+        self.wake()
         self._joined.add(worker.name)
         command = NodeUp(
             do="node-up",
@@ -38,6 +41,10 @@ class Lead:
             has_other_env=worker.group.env != self.group.env,
         )
         self._tell(command)
+
+    def wake(self) -> None:
+        if self.process and self.process.is_joining:
+            self.process.answer(True)
 
     def worker_ended(self, worker: Worker, death: str | None) -> None:
         if worker.name in self._joined:

@@ -24,15 +24,15 @@ from orchestrator.runner.core.actions import (
 from orchestrator.runner.core.cell import CellPhase, CellRun
 from orchestrator.runner.core.history import History
 from orchestrator.runner.core.planning.plan import CellPlan
-from orchestrator.runner.core.scheduling import contexts
 from orchestrator.runner.core.scheduling.advice import advice
 from orchestrator.runner.core.scheduling.outlook import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue
-from orchestrator.runner.core.scheduling.scheduler import Scheduler, StartRequest
+from orchestrator.runner.core.scheduling.scheduler import Scheduler, StartRequest, workers_on_gpus
 from orchestrator.runner.core.worker import Worker
 from orchestrator.runner.job import Options, Progress
 
 _GRACE_SECONDS = 3  # for fixtures to clean up after an interrupt
+_CONTEXT_WAIT_SECONDS = 0.5  # the most that a first test waits for each other GPU worker
 _PREPARING = (CellPhase.BUILDING, CellPhase.SETTING_UP)
 
 
@@ -49,9 +49,12 @@ class RunState:
 
     def __init__(self, plans: Sequence[CellPlan], options: Options, cpus: int) -> None:
         self._outbox = Outbox()
-        self._cells = {plan.job.cell.id: CellRun(plan, options, self._outbox) for plan in plans}
         self._options = options
         self._scheduler = Scheduler(options.workers, cpus)
+        self._cells = {
+            plan.job.cell.id: CellRun(plan, options, self._scheduler.capacity, self._outbox)
+            for plan in plans
+        }
         self._open = dict(self._cells)
         self._workers: dict[str, Worker] = {}  # with the leads
         self._launched = 0
@@ -78,6 +81,7 @@ class RunState:
                 self._tick(now)
             case events.EnvironmentReady():
                 run = self._cells[event.cell]
+                run.has_xdist = event.has_xdist
                 needs_setup = run.plan.setup_turn and not self._options.install_only
                 run.enter(CellPhase.AWAITING_SETUP if needs_setup else CellPhase.RUNNING)
             case events.SetupPassed():
@@ -213,17 +217,21 @@ class RunState:
         self._blocked = None
         for run in self._open.values():
             if lead := run.lead_to_start:  # it runs no test, so it takes no worker's place
-                reason = "the suite has work that belongs to its whole session"
-                self._start(run, GroupQueue(lead.group, {}), "lead", reason)
+                has = "has" if lead.is_needed else "may have"
+                reason = f"the suite {has} work that belongs to its whole session"
+                self._start(run, GroupQueue(lead.group, History()), "lead", reason)
                 return True
         if self._coverage_due and not (self._open or self._workers):
             run = self._coverage_due.popitem()[1]
             last = run.cell.groups[-1]
             group = Group("coverage", threads=1, workers=1, env=last.env, timeout=last.timeout)
-            self._start(run, GroupQueue(group, {}), "coverage", "to report coverage")
+            self._start(run, GroupQueue(group, History()), "coverage", "to report coverage")
             return True
-        self._note_time()
         groups = self._outlooks()
+        has_idle_cpus = self._scheduler.load(groups) < self._scheduler.capacity
+        for run in self._open.values():
+            if run.has_workers:
+                run.note_time(_CONTEXT_WAIT_SECONDS * workers_on_gpus(groups), has_idle_cpus)
         for request in self._scheduler.requests(groups):
             group = request.queue.group
             must_wait = (request.cell, group.name) in self._without_devices or (
@@ -234,14 +242,16 @@ class RunState:
                 self._start(self._cells[request.cell], request.queue, role, request.reason)
                 return True
             self._blocked = self._blocked or request
+        if self._blocked or not has_idle_cpus:
+            return False
+        for offer in self._scheduler.offers(groups, len(self._open)):
+            run = self._cells[offer.cell]
+            has_devices = (offer.cell, offer.queue.group.name) not in self._without_devices
+            shows_output = run.pytest_options.get("uncaptured")  # while only one worker runs
+            if has_devices and not shows_output and self._scheduler.has_room(offer, groups):
+                self._start(run, offer.queue, "tests", offer.reason)
+                return True
         return False
-
-    def _note_time(self) -> None:
-        runs = [run for run in self._open.values() if run.has_workers]
-        groups = [outlook for run in runs for outlook in run.outlooks()]
-        has_idle_cpus = self._scheduler.load(groups) < self._scheduler.capacity
-        for run in runs:
-            run.note_time(contexts.first_test_wait(groups), has_idle_cpus)
 
     def _start(self, run: CellRun, queue: GroupQueue, role: Role, reason: str) -> None:
         taken = {worker.slot for worker in self._workers.values() if worker.role != "lead"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 from orchestrator.protocol.ids import COMMANDS, module_of
@@ -15,10 +15,10 @@ from orchestrator.protocol.messages import (
 from orchestrator.protocol.outcomes import FAILING, ProblemKind, Result
 from orchestrator.record.events import CellFields, SupervisorEvent
 from orchestrator.runner.core.actions import Note, Outbox
-from orchestrator.runner.core.planning import routing
+from orchestrator.runner.core.history import History
 from orchestrator.runner.core.planning.plan import CellPlan
 from orchestrator.runner.core.planning.planner import Planner, Work
-from orchestrator.runner.core.scheduling.outlook import FEWER_QUEUES
+from orchestrator.runner.core.scheduling.advice import FEWER_QUEUES
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.tally import Tally
 from orchestrator.runner.job import Options
@@ -30,21 +30,21 @@ _RECORDED = ("shuffle_seed", "report_chars", "junit_family", "junit_prefix", "ju
 class CellWork:
     """The tally, planner and queues of a cell. Only its `CellRun` holds it."""
 
-    def __init__(self, plan: CellPlan, options: Options, outbox: Outbox) -> None:
+    def __init__(self, plan: CellPlan, options: Options, places: int, outbox: Outbox) -> None:
         self.plan = plan
         self.cell = plan.job.cell
         self.pytest_options: PytestOptions = {}
         self._job = plan.job
         self._options = options
+        self._places = places
         self._outbox = outbox
         self.tally = Tally()
         self.planner = Planner(plan, options, self.note)
-        times = {} if options.is_experiment else plan.history.times
+        history = History() if options.is_experiment else plan.history
         self.queues = {
             group.name: GroupQueue(
                 group,
-                times.get(group.name, {}),
-                files=sum(plan.paths_on_disk.get(entry, 0) for entry in group.paths),
+                history,
                 is_threaded=group.threads > 1 and self.cell.free_threaded and not group.command,
                 has_fewer_queues=FEWER_QUEUES in {*group.env, *plan.inherited_variables},
             )
@@ -99,22 +99,19 @@ class CellWork:
         can_tell = self.sessions > 0 and not (self._job.pytest_args or self._was_cut_short)
         return can_tell and not is_anothers and self.planner.inventory.lacks(test_id)
 
-    def expect_work(self) -> None:
+    def expect_work(self, likely_modules: Mapping[str, int]) -> None:
         """Let the groups that likely have tests start workers before the modules are known."""
-        job, history = self._job, self.plan.history
+        job = self._job
         if not self.pytest_queues:
             self._queue_scripts()
         if not (self.pytest_queues and job.pytest_args):
             self._queue(self.planner.commands())
         shard_count = self._options.shard[1] if self._options.shard else 1
-        runs_everything = not (self._is_narrowed or job.pytest_args) and shard_count == 1
-        for queue in self.pytest_queues if runs_everything else ():
-            is_likely = queue.timing.past_seconds or (
-                not history.times
-                and routing.likely_has_tests(self.cell, queue.group, self.plan.paths_on_disk)
-            )
-            if is_likely and not (queue.group.exclusive or self._options.is_experiment):
-                queue.expect_work(queue.timing.past_seconds)
+        for queue in self.pytest_queues:
+            timed = 0 if self._is_narrowed or job.pytest_args else len(queue.timing.past)
+            files = (timed or likely_modules.get(queue.group.name, 0)) // shard_count
+            if files and not queue.group.exclusive:
+                queue.expect_work(files)
         self._ensure_scout()
 
     def _ensure_scout(self) -> None:
@@ -164,14 +161,18 @@ class CellWork:
             self._queue(ties)
 
     def _sort_queues(self) -> None:
-        failed_before = set(map(module_of, self.plan.history.failed))
+        history = self.plan.history
+        failed_before = set(map(module_of, history.failed))
         for queue in self.pytest_queues:
             if self.planner.keeps_order(queue.group.name):
                 continue
+            is_failed_first = self.pytest_options.get("failedfirst")
             if self._options.workers != 1:
-                queue.put_longest_first()
-            if self.pytest_options.get("failedfirst"):
+                queue.put_longest_first({} if is_failed_first else history.long, self._places)
+            if is_failed_first:
                 queue.sort(lambda module: module not in failed_before)
+            elif not self.pytest_options.get("maxfail"):
+                queue.put_off_failures()
 
     def _queue_scripts(self) -> None:
         for group, steps in self._job.scripts:

@@ -30,7 +30,7 @@ _NOTHING = Begin(e="begin", activity="start-up", subject="", log=0)
 class _Phase(enum.Enum):
     BUSY = enum.auto()
     WAITING = enum.auto()  # for a command
-    JOINING = enum.auto()  # waiting for its cell's lead
+    JOINING = enum.auto()  # waiting for its cell's lead, or as that for its first worker
     LEAVING = enum.auto()
     DONE = enum.auto()  # pytest has returned, and the process is yet to end
     TIMED_OUT = enum.auto()

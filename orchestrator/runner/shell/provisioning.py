@@ -268,7 +268,7 @@ class Provisioner:
         self._journal.add(fields, cell.id)
         for message in outcome.notices:
             self._journal.add({"e": "notice", "message": message}, cell.id)
-        return EnvironmentReady(cell.id)
+        return EnvironmentReady(cell.id, "pytest-xdist" in fields["packages"])
 
     def cancel(self) -> bool:
         """Start no more builds. Returns whether one is still running."""

@@ -56,6 +56,7 @@ class Driver:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+        self._kept: set[int] = set()  # devices whose primary context we hold
 
     def _status(self, name: str, *arguments: object) -> int:
         function = getattr(self._library, name, None)  # an older driver may lack it
@@ -115,6 +116,16 @@ class Driver:
 
     def set_context(self, context: int) -> None:
         self.call("cuCtxSetCurrent", c_void_p(context))
+
+    def keep_if_primary(self, context: int) -> None:
+        """Hold the current context until the process ends, if it is its device's primary one."""
+        device = self.current_device()
+        if device in self.active_devices():
+            primary = self._get(c_void_p, "cuDevicePrimaryCtxRetain", device)
+            if primary != context or device in self._kept:
+                self.call("cuDevicePrimaryCtxRelease_v2", device)
+            else:
+                self._kept.add(device)
 
     def each_context(self) -> Generator[int]:
         """Make each context of the tests current in turn: this thread's, then the primary ones."""

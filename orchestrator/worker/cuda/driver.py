@@ -97,6 +97,13 @@ def synchronize() -> Fault | None:
     return None
 
 
+def keep_context() -> None:
+    """Keep the calling thread's context alive past the thread's end, as a main thread's stays."""
+    cuda = initialised()
+    if cuda and (context := cuda.current_context()):
+        cuda.keep_if_primary(context)
+
+
 def context_for_threads() -> Callable[[], None] | None:
     """A function that gives another thread this one's context, if it has one.
 

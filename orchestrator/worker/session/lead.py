@@ -46,6 +46,13 @@ class Lead:
         self.failed_reports = 0
         self.finished = False
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self) -> Generator[None]:
+        """Wait until a worker needs a lead, before any conftest file is imported."""
+        if not self._link.confirm({"e": "join", "input": {}, "conftests": []}):
+            self._link.give_way("no worker needs a lead")
+        return (yield)
+
     @pytest.hookimpl(specname="pytest_cmdline_main")
     def pytest_after_xdist(self, config: pytest.Config) -> None:
         manager = config.pluginmanager

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import os
 from collections.abc import Generator, Sequence
-from typing import NoReturn
 
 import pluggy
 import pytest
@@ -155,10 +153,10 @@ class Membership:
         if self._is_started:  # so a worker that may not stay is dismissed in good order
             return
         if not may_stay:
-            self._give_way("its suite allows no further worker")
+            self._link.give_way("its suite allows no further worker")
         if self._needs.plain_hook and not self._is_plain:
             if may_restart and self._identity.was_asked_for:
-                self._give_way("its plugins were imported as a worker's")
+                self._link.give_way("its plugins were imported as a worker's")
             self._is_plain = True
             self._identity.restrict(variables=False, attributes=True)
         if self._needs.lead and not self._has_joined:
@@ -171,7 +169,7 @@ class Membership:
         self._has_joined, own = True, self._identity.input
         conftests = pytest_internals.conftests_of(self._config) if self._config else []
         if not self._link.confirm({"e": "join", "input": own, "conftests": conftests}):
-            self._give_way("its cell has stopped")
+            self._link.give_way("its cell has stopped")
         [(given, changes, has_other_env)] = feed.take(feed.path_of(self._link.config, "input"))
         own.update(given)
         if has_other_env:  # from which the hooks may derive other values, so they go first
@@ -181,17 +179,11 @@ class Membership:
             if os.environ.get(name) != before:
                 # Either the group sets it, or a conftest did and should have seen the lead's.
                 if self._config and os.environ.get(name) != after:
-                    self._give_way("it started before the lead")
+                    self._link.give_way("it started before the lead")
             elif after is None:
                 del os.environ[name]
             else:
                 os.environ[name] = after
-
-    def _give_way(self, reason: str) -> NoReturn:
-        self._link.emit({"e": "retire", "reason": reason})
-        self._link.emit({"e": "done"})
-        atexit._run_exitfuncs()  # what conftest files have set up as they were imported
-        os._exit(0)
 
     def forbid_rewriting(self, session: pytest.Session, ran: list[pytest.Item]) -> None:
         """Silence the plugins that rewrite files, unless this process alone has run all tests."""

@@ -314,7 +314,8 @@ class Copies:
         return value
 
     def close(self) -> None:
-        if self._pool and not self._pool.close():
+        may_end_a_context = not self._has_context and driver.initialised()
+        if self._pool and not self._pool.close(driver.keep_context if may_end_a_context else None):
             self.is_stuck = True
 
     def forget(self) -> None:

@@ -139,12 +139,14 @@ class Pool:
         self._followers[self._own.index].follow(finished.get())
         return task.result()
 
-    def close(self) -> bool:
-        """End the threads. Returns whether all of them could be ended."""
+    def close(self, last_call: Callable[[], None] | None = None) -> bool:
+        """End the threads, each after `last_call`. Returns whether all of them could be ended."""
         self._main_follower.undo()
         threads, self._threads = self._threads, []
         is_stuck = [self.is_busy(index) for index in range(len(threads))]
         for index, thread in enumerate(threads):
+            if last_call:
+                self._inboxes[index].put(Task(last_call))
             self.dismiss(index)
             if not is_stuck[index]:
                 thread.join()

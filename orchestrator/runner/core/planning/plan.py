@@ -11,13 +11,21 @@ from orchestrator.runner.job import Job
 _MOST_NAMES_LOOKED_AT = 50
 
 
+class Survey(NamedTuple):
+    """A guess at a suite from its files, for a run that has no timings of it."""
+
+    modules: Mapping[str, int] = {}  # by group
+    may_have_session_hooks: bool = False
+
+
 class CellPlan(NamedTuple):
     """A job, with all that the shell has looked up for it."""
 
     job: Job
     history: History = History()
     without_gpu: tuple[str, ...] = ()  # selected groups that are left out
-    paths_on_disk: Mapping[str, int] = {}  # of its groups' `paths`, with their test files
+    paths_on_disk: Collection[str] = ()  # of its groups' `paths`
+    survey: Survey = Survey()
     setup_turn: str | None = None  # cells with the same turn share one run of `[[setup]]`
     inherited_variables: Collection[str] = ()  # the names of the caller's
 
@@ -25,6 +33,22 @@ class CellPlan(NamedTuple):
     def running(self) -> list[str]:
         """The groups that get workers."""
         return [name for name in self.job.groups if name not in self.without_gpu]
+
+    def likely_modules(self, has_xdist: bool) -> Mapping[str, int]:
+        """The modules for which workers may start before the first has seen the suite's hooks."""
+        follows_xdist = self.job.cell.session_hooks == "xdist" or (
+            has_xdist and "no:xdist" not in " ".join(self.job.cell.pytest_args)
+        )
+        is_for_one_process = self.survey.may_have_session_hooks and not follows_xdist
+        return {} if is_for_one_process or "-s" in self.job.pytest_args else self.survey.modules
+
+    def expects_lead(self, has_xdist: bool) -> bool:
+        """Whether to start a lead beside the first workers, before one has asked for it."""
+        groups = [group for group in map(self.job.cell.group, self.running) if not group.command]
+        if any((own.env, own.sanitizer) != (groups[0].env, groups[0].sanitizer) for own in groups):
+            return False  # it runs with those of the group that asks
+        is_likely = self.survey.may_have_session_hooks and self.likely_modules(has_xdist)
+        return bool(is_likely) or self.history.had_lead or self.job.had_lead
 
     def scout_among(self, groups: list[str]) -> str:
         """The group whose worker goes first. Any finds the modules, so pick one with work."""

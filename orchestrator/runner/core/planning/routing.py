@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from orchestrator.matrix.model import Cell, Group
+from orchestrator.matrix.model import Cell
 from orchestrator.protocol import selectors
 from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.runner.core.history import History
@@ -42,19 +42,6 @@ def views(cell: Cell) -> dict[str, str]:
 def importer(module: str, able: Sequence[str], history: History) -> str:
     """The group that imports a module for all: the one with the most to do in it."""
     return max(reversed(able), key=lambda name: history.seconds(name, module))
-
-
-def likely_has_tests(cell: Cell, group: Group, paths_on_disk: Collection[str]) -> bool:
-    if group.gpus and group.is_catch_all:
-        # It must not start later than those set apart. A worker with no test makes no context.
-        others = (other for other in cell.groups if other.gpus and not other.is_catch_all)
-        return any(likely_has_tests(cell, other, paths_on_disk) for other in others)
-    return any(
-        entry in paths_on_disk
-        and any(selectors.reaches(tests, entry) for tests in cell.tests or ["."])
-        and candidates(cell, entry)[-1] == group.name
-        for entry in group.paths
-    )
 
 
 def paths_without_tests(

@@ -9,15 +9,13 @@ from typing import NamedTuple
 
 from orchestrator.matrix.model import Group
 from orchestrator.record.types import Cell, Test, module_of
-from orchestrator.runner.core.scheduling.outlook import FEWER_QUEUES
 from orchestrator.runner.core.scheduling.queue import GroupQueue
-from orchestrator.runner.core.scheduling.scheduler import Scheduler
+from orchestrator.runner.core.scheduling.scheduler import CONTEXT_SECONDS, Scheduler
 
+FEWER_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _LEAST_SHARE = 0.2
 _LEAST_SECONDS = 3
-# What the driver spends on each of several contexts at once, and what `FEWER_QUEUES` saves of it.
-_CONTEXT_SECONDS = 0.22
-_SAVED_ON_A_CONTEXT = 0.1
+_SAVED_ON_A_CONTEXT = 0.1  # by `FEWER_QUEUES`
 _QUICKEST_CUDA_CHILD = 0.4
 
 
@@ -68,7 +66,7 @@ def _shortest_possible(pairs: Sequence[tuple[Queues, Cell]], scheduler: Schedule
                 spread += _seconds(test) * (1 if queue.group.exclusive else share)
                 on_gpus += _seconds(test) if queue.group.gpus else 0
                 longest = max(longest, _seconds(test))
-    return max(spread, longest, 2 * math.sqrt(on_gpus * _CONTEXT_SECONDS))
+    return max(spread, longest, 2 * math.sqrt(on_gpus * CONTEXT_SECONDS))
 
 
 def _is_declared(cell: Cell, group: Group, key: str) -> bool:

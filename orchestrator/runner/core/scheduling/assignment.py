@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from orchestrator.protocol.messages import RunTests
-from orchestrator.runner.core.scheduling.queue import BATCH_SECONDS, GroupQueue, Unit
+from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
+from orchestrator.runner.core.scheduling.shares import BATCH_SECONDS, Share
 
 
 class Import(NamedTuple):
@@ -38,6 +40,7 @@ class Assignment:
         self.queue = queue
         self._held: deque[Unit] = deque()  # for this worker alone
         self._batch: deque[str] = deque()  # sent, and still without a result
+        self._share: Share | None = None  # that it takes its batches from
         self._imported: dict[str, Collection[str]] = {}  # each module's ids, as it has them
         self._has_run_a_test = False
         self._is_tied = False  # what it holds must stay together
@@ -57,12 +60,32 @@ class Assignment:
         return bool(self._held) or self.is_scripted
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it is yet to be given work, or has been through all that it had."""
+        return not (self._held or self._batch or (self._share and self._share.tests))
+
+    @property
+    def has_imported(self) -> bool:
+        return bool(self._imported)
+
+    @property
+    def next_test(self) -> str | None:
+        rest = self._held[0].tests if self._held else self._share and self._share.tests
+        return rest[0] if rest else None
+
+    @property
+    def tests_behind(self) -> int:
+        """The tests that it has behind the next one, and that another worker could take over."""
+        held = sum(len(unit.tests or ()) for unit in self._held)
+        return 0 if self.is_scripted else max(0, len(self._batch) + held - 1)
+
+    @property
     def needs_its_process(self) -> bool:
         """Whether its tests rely on those before them, and might be skipped in a fresh worker."""
         is_in_mid_script = self.is_scripted and self._has_run_a_test
         return is_in_mid_script or self._is_tied or self.queue.is_held_to_one_worker
 
-    def may_get_more(self, imports_may_bring_more: bool) -> bool:
+    def may_get_more(self, others_may_bring_more: bool) -> bool:
         """Whether it may be given anything after the batch that it has."""
         queue = self.queue
         if queue.is_closed or queue.group.isolate == "test":
@@ -70,8 +93,8 @@ class Assignment:
         if self._held or self.is_scripted:
             return bool(self._held)
         if queue.group.isolate == "module":
-            return queue.is_shared(self.module)
-        return queue.has_modules or imports_may_bring_more
+            return self.module in queue.shares
+        return queue.has_modules or others_may_bring_more
 
     def next_step(self) -> Import | Batch | Dismissal | None:
         """Take the worker's next step from the queue. None if there is nothing for now."""
@@ -80,10 +103,9 @@ class Assignment:
         while True:
             if not self._held and (dismissal := self._take_more()):
                 return dismissal
-            module = self._held[0].module if self._held else self._shared_module()
-            if module is None:
+            if not (source := self._held[0] if self._held else self._share):
                 return None
-            self.module = module
+            module = self.module = source.module
             if module not in self._imported:
                 return Import(module)
             if batch := self._next_batch(module):
@@ -91,6 +113,9 @@ class Assignment:
 
     def _take_more(self) -> Dismissal | None:
         queue, is_fresh = self.queue, self.module is None
+        is_bound = queue.group.isolate != "none" and not is_fresh
+        share = queue.shares.best(self, self.module, anywhere=not is_bound)
+        self._leave_share()
         if self.is_scripted:
             return Dismissal("its retry or replay is through")
         self._is_tied = False
@@ -103,16 +128,23 @@ class Assignment:
             self.is_scripted = True
         elif queue.scripts_waiting and not queue.has_modules:
             return Dismissal("a retry or replay needs a fresh process")
-        elif not queue.is_shared(self.module):
-            if queue.group.isolate != "none" and not is_fresh:
-                return Dismissal("each module gets a fresh process")
-            if unit := queue.take_unit():
-                self._held.extend(unit.steps)
-                self._is_tied = unit.then is not None
+        elif is_bound and not share:
+            return Dismissal("each module gets a fresh process")
+        elif share and (
+            is_bound or queue.shares.goes_before(share, self, queue.longest_in_next_unit)
+        ):
+            self._share = queue.shares.claim(share, self)
+        elif unit := queue.take_unit():
+            self._held.extend(unit.steps)
+            self._is_tied = unit.then is not None
+        elif share:
+            self._share = queue.shares.claim(share, self)
         return None
 
-    def _shared_module(self) -> str | None:
-        return self.module if self.queue.is_shared(self.module) else self.queue.longest_shared()
+    def _leave_share(self) -> None:
+        if self._share and self._share.taker is self:
+            self._share.taker = None
+        self._share = None
 
     @property
     def shares_modules(self) -> bool:
@@ -120,11 +152,11 @@ class Assignment:
 
     def _next_batch(self, module: str) -> Batch | None:
         taken: Sequence[str] = ()
-        if self.shares_modules:
-            if self._held:
-                self.queue.put_back(Unit(module, self._held.popleft().tests or ()))
-            if self.queue.is_shared(module):
-                taken = self.queue.take_batch(module)
+        if self._share:
+            most = 1 if self.queue.group.isolate == "test" else math.inf
+            taken = self.queue.shares.take_batch(self._share, most)
+        elif self.shares_modules:
+            self.queue.put_back(Unit(module, self._held.popleft().tests or ()), self)
         else:
             taken = self._held.popleft().tests or ()
             if self.queue.group.isolate == "test" and len(taken) > 1:
@@ -143,7 +175,7 @@ class Assignment:
 
     def command(self, is_last: bool, failures_left: int | None, failures: int) -> RunTests:
         """The order to run the present batch. `failures_left` counts down to `--maxfail`."""
-        more = self.shares_modules and self.queue.is_shared(self.module)
+        more = self.shares_modules and self.module in self.queue.shares
         command = RunTests(do="run", tests=list(self._batch), more=more)
         if is_last:
             command["last"] = True
@@ -168,9 +200,9 @@ class Assignment:
 
         A module `is_foreign` if it has none of the group's tests, and may spoil the process.
         """
-        self._imported[module] = found
+        self.module, self._imported[module] = module, found
         if not (self._held and self._held[0].tests is None):
-            self.queue.put_back(Unit(module, planned))
+            self.queue.put_back(Unit(module, planned), self)
         elif is_foreign or self._only_collects:
             self._only_collects = True
             self._held.popleft()
@@ -188,24 +220,28 @@ class Assignment:
         """Forget a module that cannot be imported."""
         if self._held and self._held[0].module == module:
             self._held.popleft()
-        self.queue.drop_shared(module)
+        self.queue.shares.drop(module)
 
     def take_back_batch(self) -> None:
         """Take back the tests that the worker has stopped short of."""
         if self._batch and self.module:
             rest, self._batch = Unit(self.module, list(self._batch)), deque()
             if self.shares_modules:
-                self.queue.put_back(rest)
+                self.queue.put_back(rest, self)
             else:
                 self._held.appendleft(rest)
 
     def give_back(self) -> None:
         self.take_back_batch()
+        self._leave_share()
         held, self._held = self._held, deque()
+        if self._has_run_a_test and self.module and (held or self.module in self.queue.shares):
+            self.queue.turnover.note(self.module)
+        self._has_run_a_test = False  # it is through, and counts once
         if self._is_tied and held:
-            self.queue.put_back(Unit.tied(list(held)))
+            self.queue.put_back(Unit.tied(list(held)), self)
         elif not self.is_scripted:
             for unit in reversed(held):
-                self.queue.put_back(unit)
+                self.queue.put_back(unit, self)
         elif any(unit.tests for unit in held):
             self.queue.add_script(held, first=True)

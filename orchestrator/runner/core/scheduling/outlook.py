@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from orchestrator.runner.core.scheduling.queue import GroupQueue
 
-FEWER_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
-
 
 class Outlook(NamedTuple):
     """A group's waiting work, and the workers that it has for it. The queue is only to be read."""
@@ -17,9 +15,11 @@ class Outlook(NamedTuple):
     seconds: float | None  # of work that waits
     workers: int
     staying: int  # workers that are not leaving
-    starting: int  # those of them that have had no work yet
+    idle: int  # those of them that are starting, or have nothing to do
+    fresh: int  # those of them that have had no work yet
+    spares: int  # idle workers that it should have, to take over from those that it will lose
     is_full: bool
-    is_about_to_grow: bool  # a worker holds a module that it will share once it has imported it
+    is_overdue: bool  # its work has waited beside idle CPUs for longer than a start takes
 
     @property
     def seconds_each(self) -> float:

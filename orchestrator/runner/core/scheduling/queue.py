@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.matrix.model import Group
-from orchestrator.runner.core.history import ModuleTime
+from orchestrator.protocol.ids import module_of
+from orchestrator.runner.core.history import History
 from orchestrator.runner.core.scheduling.restarts import RestartPolicy
+from orchestrator.runner.core.scheduling.shares import Shares
 from orchestrator.runner.core.scheduling.timing import Timing
+from orchestrator.runner.core.scheduling.turnover import Turnover
 
-BATCH_SECONDS = 0.2
-_BATCHES_TO_LEAVE = 16
+_LONG_SHARE = 0.05  # of one worker's time, from which a test counts as long
+_TAKERS_OF_A_FILE = 4  # a guess, for `split = "test"`
 
 
 class Unit(NamedTuple):
@@ -38,27 +41,29 @@ class GroupQueue:
     def __init__(
         self,
         group: Group,
-        past: Mapping[str, ModuleTime],
+        history: History,
         *,
-        files: int = 0,
         is_threaded: bool = False,
         has_fewer_queues: bool = False,
     ) -> None:
         self.group = group
-        self.files = files  # that look like tests, under its `paths`
         self.is_threaded = is_threaded  # its copies need CPUs of their own
         self.has_fewer_queues = has_fewer_queues  # which makes CUDA contexts cheaper
-        self.timing = Timing(past, group.isolate)
+        self.timing = Timing(history.times.get(group.name, {}), group.isolate)
+        self.shares = Shares(self.timing)
         self.restarts = RestartPolicy()
+        failed = history.failed.items() if group.restarts_after_failure else ()
+        self.turnover = Turnover(module_of(test) for test, name in failed if name == group.name)
+        self.waits_since: float | None = None  # beside idle CPUs
         self.once: dict[str, str] = {}  # tests that were seen to need one thread, and why
         self.blocking: set[str] = set()  # steps of a set-up that cannot exist twice
         self.is_held_to_one_worker = False  # by a plugin
         self.is_closed = False  # it takes no more work
         self._units: deque[Unit] = deque()
-        self._shared: dict[str, deque[str]] = {}  # modules under way that any worker may help with
+        self._longest: dict[str, float] = {}  # by module, the seconds of its longest long test
         self._scripts: deque[Sequence[Unit]] = deque()  # retries and replays: a fresh process each
         self.awaits_discovery = False
-        self._expected_seconds: float | None = None
+        self._expected_files = 0
         self._failed_starts = 0
 
     @property
@@ -68,7 +73,7 @@ class GroupQueue:
 
     @property
     def has_modules(self) -> bool:
-        return bool(self._units or self._shared)
+        return bool(self._units or self.shares)
 
     @property
     def scripts_waiting(self) -> int:
@@ -76,22 +81,14 @@ class GroupQueue:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._units or self._shared or self._scripts or self.awaits_discovery)
+        return bool(self._units or self.shares or self._scripts or self.awaits_discovery)
 
-    def is_shared(self, module: str | None) -> bool:
-        return module in self._shared
-
-    @property
-    def expects_untimed_work(self) -> bool:
-        is_likely = self.awaits_discovery and self._expected_seconds is not None
-        return is_likely and not self.timing.past
-
-    def expect_work(self, seconds: float | None = None) -> None:
+    def expect_work(self, files: int = 0) -> None:
         """Ask for a worker though no module is known yet, since any worker finds them.
 
-        `seconds` is given where the group likely has tests.
+        `files` is the number of modules that the group likely has.
         """
-        self.awaits_discovery, self._expected_seconds = not self.is_closed, seconds
+        self.awaits_discovery, self._expected_files = not self.is_closed, files
 
     def stop_expecting(self) -> None:
         self.awaits_discovery = False
@@ -113,25 +110,40 @@ class GroupQueue:
             script = [self._count(step, +1) for step in steps]
             self._scripts.insert(0 if first else len(self._scripts), script)
 
-    def put_back(self, unit: Unit) -> None:
+    def put_back(self, unit: Unit, taker: object) -> None:
         """Put work at the front. With `split = "test"`, any worker may then help with it."""
         if self.is_closed or (unit.tests is not None and not unit.tests):
             return
         if self.group.split == "module" or unit.tests is None or unit.then is not None:
             self._units.appendleft(self._count(unit, +1))
         else:
-            units = 0 if unit.module in self._shared else 1
-            self.timing.note_waiting(unit.module, units=units, tests=len(unit.tests))
-            self._shared.setdefault(unit.module, deque()).extendleft(reversed(unit.tests))
+            self.shares.add(unit.module, unit.tests, taker)
 
     def sort(self, key: Callable[[str], float]) -> None:
         self._units = deque(sorted(self._units, key=lambda unit: key(unit.module)))
 
-    def put_longest_first(self) -> None:
+    def put_longest_first(self, long: Mapping[str, float], places: int) -> None:
         """Sort by the last run's times. A new module goes first, since it may be the longest."""
         past = self.timing.past
-        if past and self.worker_limit > 1:
-            self.sort(lambda module: -past[module].seconds if module in past else -math.inf)
+        if self.worker_limit == 1:
+            return
+        self.shares.may_reorder = True
+        self.sort(lambda module: -past[module].seconds if module in past else -math.inf)
+        if self.group.split == "test":
+            least = _LONG_SHARE * self.timing.past_seconds / min(places, self.worker_limit)
+            self.shares.long = {test: seconds for test, seconds in long.items() if seconds > least}
+            for test, seconds in self.shares.long.items():
+                self._longest[module_of(test)] = max(seconds, self._longest.get(module_of(test), 0))
+            self.sort(lambda module: -self._longest.get(module, 0))
+
+    def put_off_failures(self) -> None:
+        """Leave the modules that use up workers to the end, when none needs to be replaced."""
+        if self.shares.may_reorder:
+            self.shares.put_off = self.turnover.modules
+
+    @property
+    def longest_in_next_unit(self) -> float:
+        return self._longest.get(self._units[0].module, 0) if self._units else 0
 
     def take_script(self) -> list[Unit]:
         return [self._count(step, -1) for step in self._scripts.popleft()]
@@ -147,41 +159,15 @@ class GroupQueue:
                 return self._count(unit, -1)
         return None
 
-    def longest_shared(self) -> str | None:
-        def seconds(module: str) -> float:
-            return len(self._shared[module]) * (self.timing.test_seconds(module) or 0)
-
-        return max(self._shared, key=seconds, default=None)
-
-    def take_batch(self, module: str) -> list[str]:
-        """Take few enough tests to leave others their share, and enough to make asking cheap."""
-        tests = self._shared[module]
-        affordable = BATCH_SECONDS / (self.timing.test_seconds(module) or BATCH_SECONDS)
-        trusted = 4 * self.timing.tests_timed(module)
-        fair = max(len(tests) / 4, self.timing.tests_left() / _BATCHES_TO_LEAVE)
-        size = int(max(1, min(affordable, trusted, fair, len(tests))))
-        batch = [tests.popleft() for _ in range(1 if self.group.isolate == "test" else size)]
-        self.timing.note_waiting(module, units=0 if tests else -1, tests=-len(batch))
-        if not tests:
-            del self._shared[module]
-        return batch
-
-    def drop_shared(self, module: str) -> None:
-        if module in self._shared:
-            self._count(Unit(module, self._shared.pop(module)), -1)
-
-    def _drain(self) -> Iterator[Unit]:
-        while self._shared:
-            yield self._count(Unit(*self._shared.popitem()), -1)
-        while self._scripts:
-            yield from self.take_script()
-        while unit := self.take_unit():
-            yield unit
-
     def close(self) -> list[str]:
         """Drop all that waits, and take nothing more. Returns the modules that were dropped."""
         self.is_closed, self.awaits_discovery = True, False
-        return [unit.module for unit in self._drain()]
+        dropped = self.shares.drop_all()
+        while self._scripts:
+            dropped += [step.module for step in self.take_script()]
+        while unit := self.take_unit():
+            dropped.append(unit.module)
+        return dropped
 
     def count_failed_start(self) -> int:
         """How many workers in a row have died with no test to blame."""
@@ -192,12 +178,23 @@ class GroupQueue:
         self._failed_starts = 0
 
     def seconds_left(self) -> float | None:
-        if self.awaits_discovery:
-            return (self._expected_seconds or 0) if self.timing.past else None
-        return self.timing.seconds_left()
+        if not self.awaits_discovery:
+            return self.timing.seconds_left()
+        return self.timing.past_seconds * self._share_of_the_past if self.timing.past else None
+
+    @property
+    def _share_of_the_past(self) -> float:
+        return min(1, self._expected_files / max(1, len(self.timing.past)))
+
+    @property
+    def modules_waiting(self) -> int:
+        return self._expected_files if self.awaits_discovery else len(self._units)
 
     def takers(self) -> int:
         """How many more workers could find something to do."""
-        if self.group.split == "test":
-            return self.timing.tests_left() or self.timing.past_tests or 1
-        return (len(self.timing.past) or 1) if self.awaits_discovery else len(self._units)
+        if self.group.split == "module":
+            return self.modules_waiting
+        if not self.awaits_discovery:
+            return self.timing.tests_left() if self.has_modules else 0  # a script has one taker
+        timed = round(self.timing.past_tests * self._share_of_the_past)
+        return timed or _TAKERS_OF_A_FILE * self._expected_files

@@ -18,21 +18,22 @@ class RestartPolicy:
     def __init__(self) -> None:
         self.failures_per_restart = 1
         self._credit = _FREE_RESTARTS
-        self._untested_restarts = 0
+        self._after_restarts: set[str | None] = set()  # the test that was next at each
 
-    def note_result(self, failed: bool, starts_worth: float, is_first_of_worker: bool) -> None:
-        """`starts_worth`: the test's time, as a multiple of a worker's start."""
-        if is_first_of_worker and self._untested_restarts:
-            self._untested_restarts -= 1
-            if failed:
-                self._credit -= _COST_OF_A_USELESS_RESTART
+    def note_result(self, failed: bool, starts_worth: float, first_test: str | None) -> None:
+        """`starts_worth`: the test's time, as a multiple of a worker's start.
+
+        `first_test` is its id, if its worker had run no other.
+        """
+        if failed and first_test and first_test in self._after_restarts:
+            self._credit -= _COST_OF_A_USELESS_RESTART
         if not failed:
             self._credit += _SHARE_OF_PASSING_TIME * starts_worth
             if self._credit >= 1:
                 self.failures_per_restart = 1
 
-    def note_restart(self) -> None:
-        self._untested_restarts += 1
+    def note_restart(self, next_test: str | None) -> None:
+        self._after_restarts.add(next_test)
         self._credit -= 1
         if self._credit < 1:
             self.failures_per_restart *= _GROWTH

@@ -6,9 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.runner.core.scheduling import contexts
 from orchestrator.runner.core.scheduling.outlook import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue
+
+CONTEXT_SECONDS = 0.22  # the driver makes one at a time, also when several workers ask at once
+_LEAST_MODULES_FOR_A_GUESS = 4  # a smaller suite shows first whether it is slow
+_MOST_GPU_WORKERS_ON_A_GUESS = 16
 
 
 class StartRequest(NamedTuple):
@@ -44,11 +47,9 @@ class Scheduler:
 
     def requests(self, groups: Sequence[Outlook]) -> list[StartRequest]:
         """The groups that should have one more worker, the most pressing first."""
-        on_gpus = [group for group in groups if group.queue.group.gpus]
         waiting = [group for group in groups if group.queue.has_work]
-        requests = list(filter(None, (_request(group, on_gpus) for group in waiting)))
-        if not requests and self.load(groups) < self.capacity * 7 // 8:
-            requests = list(filter(None, map(_head_start, waiting)))
+        contexts = workers_on_gpus(groups)
+        requests = list(filter(None, (_request(group, contexts) for group in waiting)))
         # An exclusive group has the machine to itself, so it goes when the others are through.
         requests = [each for each in requests if not each.queue.group.exclusive] or requests
         requests.sort(key=lambda request: -request.seconds)
@@ -62,6 +63,18 @@ class Scheduler:
             if group.workers and _outweighs(starved, group.queue, group.workers)
         }
         return [request for request in requests if request.queue not in outweighed]
+
+    def offers(self, groups: Sequence[Outlook], cells: int) -> list[StartRequest]:
+        """The workers that are worth an idle CPU, though no estimate calls for them.
+
+        The `cells` that are still open each keep their part of the CPUs from a guess.
+        """
+        found = []
+        for group in groups:
+            peers = [peer for peer in groups if peer.cell == group.cell]
+            if reason := _offer(group, peers, may_guess=self.load(peers) * cells < self.capacity):
+                found.append(StartRequest(1 / (group.staying + 1), group.cell, group.queue, reason))
+        return sorted(found, key=lambda offer: -offer.seconds)
 
     def _needs_cpus_freed(self, request: StartRequest, groups: Sequence[Outlook]) -> bool:
         """Whether a group has no worker and no room, but would if the others kept just one each."""
@@ -88,16 +101,32 @@ def _outweighs(request: StartRequest, queue: GroupQueue, workers: int) -> bool:
     return request.seconds > (queue.seconds_left() or 0) / workers + queue.timing.start_seconds
 
 
-def _head_start(outlook: Outlook) -> StartRequest | None:
-    if outlook.is_full or not contexts.deserves_a_head_start(outlook):
+def workers_on_gpus(groups: Sequence[Outlook]) -> int:
+    return sum(group.workers for group in groups if group.queue.group.gpus)
+
+
+def _offer(outlook: Outlook, peers: Sequence[Outlook], may_guess: bool) -> str | None:
+    queue = outlook.queue
+    if outlook.is_full or not outlook.staying:
         return None
-    reason = "its group has no timings, and CPUs are idle"
-    return StartRequest(1 / (outlook.staying + 1), outlook.cell, outlook.queue, reason)
+    if outlook.idle < outlook.spares:
+        return "to stand by, since its group's tests use up workers"
+    if outlook.idle >= queue.takers():
+        return None
+    is_guess = outlook.seconds is None
+    if is_guess and queue.group.gpus and workers_on_gpus(peers) >= _MOST_GPU_WORKERS_ON_A_GUESS:
+        return None
+    modules = sum(peer.queue.modules_waiting + peer.staying - peer.idle for peer in peers)
+    if is_guess and may_guess and modules >= _LEAST_MODULES_FOR_A_GUESS:
+        return "its group has no timings, and CPUs are idle"
+    if outlook.is_overdue and (may_guess or not queue.awaits_discovery):
+        return "work has waited beside idle CPUs for longer than a start takes"
+    return None
 
 
-def _request(outlook: Outlook, on_gpus: Sequence[Outlook]) -> StartRequest | None:
-    cell, queue, seconds, _, staying, starting, is_full, _ = outlook
-    if is_full:
+def _request(outlook: Outlook, contexts: int) -> StartRequest | None:
+    cell, queue, seconds, staying = outlook.cell, outlook.queue, outlook.seconds, outlook.staying
+    if outlook.is_full:
         return None
     if not staying:
         # A group is usually set apart because it is slow or serial, so an unknown one goes first.
@@ -105,12 +134,10 @@ def _request(outlook: Outlook, on_gpus: Sequence[Outlook]) -> StartRequest | Non
             "to find the tests" if queue.awaits_discovery else "its group has work and no worker"
         )
         return StartRequest(math.inf if seconds is None else seconds, cell, queue, reason)
-    if queue.scripts_waiting > starting:
+    if queue.scripts_waiting > outlook.fresh:
         return StartRequest(seconds or 0, cell, queue, "a retry or replay needs a fresh process")
-    repays_its_start = outlook.seconds_each > queue.timing.start_seconds
-    if seconds is None or starting >= queue.takers() or not repays_its_start:
-        return None
-    if queue.group.gpus and not contexts.repays_one_more(outlook, on_gpus):
+    cost = queue.timing.start_seconds + CONTEXT_SECONDS * contexts * bool(queue.group.gpus)
+    if seconds is None or outlook.idle >= queue.takers() or outlook.seconds_each <= cost:
         return None
     reason = f"{seconds:.1f} s of work wait for {staying}"
     return StartRequest(seconds / (staying + 1), cell, queue, reason)

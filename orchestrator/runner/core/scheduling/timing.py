@@ -28,7 +28,10 @@ class _Module:
 class _Sums(NamedTuple):
     """One module's part of an estimate, or the sum over all of them."""
 
-    known_seconds: float = 0  # of the waiting work that has timings
+    known_seconds: float = 0  # of the collected tests that wait and have timings
+    past_seconds: float = 0  # of the modules that wait for an import, in an earlier run
+    spent_seconds: float = 0  # on the tests so far of modules that an earlier run has timed
+    foreseen_seconds: float = 0  # for those same tests
     unknown_tests: float = 0  # waiting and collected, with no timings
     unknown_modules: float = 0  # waiting, and neither collected nor timed
     waiting_tests: float = 0  # those that are known to exist, now or from an earlier run
@@ -50,7 +53,7 @@ class Timing:
         self.past = past
         self.past_seconds = sum(module.seconds for module in past.values())
         self.past_tests = sum(module.tests for module in past.values())
-        self.start_seconds = _UNKNOWN_START_SECONDS
+        self._until_ready, self._first_import = _UNKNOWN_START_SECONDS, 0.0
         self.context_wait = 0.0  # that a worker's first test may spend behind other workers
         self._isolate = isolate
         self._modules: dict[str, _Module] = defaultdict(_Module)
@@ -59,18 +62,21 @@ class Timing:
         self._total = _Sums()
         self._changed: set[str] = set()
         self._waiting_units = 0
-        self._seconds_seen = self.past_seconds
-        self._parents = sum(module.parents for module in past.values())
-        self._parents_seconds = sum(
-            module.seconds * module.parents / module.tests for module in past.values()
-        )
 
     def _changing(self, module: str) -> _Module:
         self._changed.add(module)
         return self._modules[module]
 
+    @property
+    def start_seconds(self) -> float:
+        """What the last worker took before it could run a test."""
+        return self._until_ready + self._first_import
+
     def note_start(self, seconds: float) -> None:
-        self.start_seconds = seconds
+        self._until_ready = seconds
+
+    def note_first_import(self, seconds: float) -> None:
+        self._first_import = seconds
 
     def note_context_wait(self, seconds: float) -> None:
         self.context_wait = seconds
@@ -78,11 +84,7 @@ class Timing:
     def note_collected(self, module: str, tests: int) -> None:
         self._changing(module).tests = tests
 
-    def note_result(self, module: str, seconds: float, ran_child: bool) -> None:
-        self._seconds_seen += seconds
-        if ran_child:
-            self._parents += 1
-            self._parents_seconds += seconds
+    def note_result(self, module: str, seconds: float) -> None:
         seen = self._changing(module)
         seen.seconds += seconds
         seen.timed += 1
@@ -102,17 +104,14 @@ class Timing:
         seen.waiting_imports += imports
         self._waiting_units += units
 
-    @property
-    def has_results(self) -> bool:
-        return self._seconds_seen > 0
-
-    def parent_seconds(self) -> float | None:
-        """The mean test that ran a child process, if such tests take most of the time."""
-        are_most = self._parents_seconds > self._seconds_seen / 2
-        return self._parents_seconds / self._parents if are_most else None
-
     def tests_timed(self, module: str) -> int:
         return self._modules[module].timed
+
+    def modules_timed(self) -> list[str]:
+        return [module for module, seen in self._modules.items() if seen.timed]
+
+    def tests_waiting(self, module: str) -> int:
+        return self._modules[module].waiting_tests
 
     def test_seconds(self, module: str) -> float | None:
         """The mean test of a module, or None while there is nothing to go by."""
@@ -130,7 +129,10 @@ class Timing:
         is_sample = each is not None and bool(seen.tests or seen.timed)
         whole = past.seconds + past.tests * _PYTEST_SECONDS if past else 0
         return _Sums(
-            known_seconds=seen.waiting_tests * (each or 0) + imports * whole,
+            known_seconds=seen.waiting_tests * (each or 0),
+            past_seconds=imports * whole,
+            spent_seconds=seen.seconds if past else 0,
+            foreseen_seconds=whole * seen.timed / past.tests if past else 0,
             unknown_tests=seen.waiting_tests if each is None else 0,
             unknown_modules=0 if past else imports,
             waiting_tests=seen.waiting_tests + (imports * past.tests if past else 0),
@@ -160,7 +162,10 @@ class Timing:
         if not modules:
             return None
         unknown_tests = sums.unknown_tests + sums.unknown_modules * tests / modules
-        work = sums.known_seconds + unknown_tests * seconds / tests
+        # Timings may be off as a whole, as with a cold cache. The second that is added keeps one
+        # slow test from passing for that.
+        slowdown = max(1, (1 + sums.spent_seconds) / (1 + sums.foreseen_seconds))
+        work = sums.known_seconds + sums.past_seconds * slowdown + unknown_tests * seconds / tests
         match self._isolate:
             case "none":
                 starts = 0.0

@@ -1,0 +1,94 @@
+"""The workers of one group together: how many are idle, and how many should stand by."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from orchestrator.runner.core.scheduling.assignment import Assignment
+from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.queue import GroupQueue
+from orchestrator.runner.core.worker import Worker
+
+_LEAST_PATIENCE = 1.0  # seconds
+_STARTS_TO_STAY_IDLE = 4
+
+
+class Crew:
+    """A view of a group's living workers at one moment. It changes nothing."""
+
+    def __init__(self, queue: GroupQueue, workers: Mapping[Worker, Assignment], now: float) -> None:
+        self.queue = queue
+        self.workers = workers
+        self.staying = [own for worker, own in workers.items() if not worker.is_leaving]
+        self._idle = sum(own.is_idle for own in self.staying)
+        patience = max(_LEAST_PATIENCE, queue.timing.start_seconds)
+        self._is_overdue = queue.waits_since is not None and now - queue.waits_since > patience
+
+    def outlook(self, cell: str, is_taken: bool) -> Outlook:
+        queue, staying = self.queue, self.staying
+        spares = self._losses_to_come(None, is_sure=True)
+        if spares and queue.group.split == "test":  # any of the others can take over
+            spares -= len(staying) - self._idle - 1
+        return Outlook(
+            cell,
+            queue,
+            queue.seconds_left(),
+            workers=len(self.workers),
+            staying=len(staying),
+            idle=self._idle,
+            fresh=sum(own.module is None for own in staying),
+            spares=spares,
+            is_full=is_taken or len(self.workers) >= queue.worker_limit,
+            is_overdue=self._is_overdue,
+        )
+
+    @property
+    def keeps_work_waiting(self) -> bool:
+        """Whether work waits for a worker, and not for a start that an estimate has allowed for."""
+        queue = self.queue
+        is_starting = self._idle or any(
+            not own.has_imported or (worker.is_in_a_test and not worker.tests_run)
+            for worker, own in self.workers.items()
+        )
+        is_foreseen = is_starting and not self._is_overdue and queue.seconds_left() is not None
+        return queue.takers() > self._idle and not is_foreseen
+
+    def _losses_to_come(self, but: Assignment | None, *, is_sure: bool) -> int:
+        turnover, timing = self.queue.turnover, self.queue.timing
+        if self.queue.is_closed or not turnover.modules:
+            return 0
+        in_hand: Counter[str] = Counter()
+        for own in self.staying:
+            if own is not but and own.module in turnover.modules:
+                in_hand[own.module] += own.tests_behind
+        return sum(
+            turnover.expected(
+                module,
+                timing.tests_timed(module),
+                in_hand[module] + timing.tests_waiting(module),
+                is_sure=is_sure,
+            )
+            for module in turnover.modules
+        )
+
+    def has_use_for(self, worker: Worker) -> bool:
+        """Whether a worker with nothing to do should stay, for tests that others may hand back."""
+        own = self.workers[worker]
+        # Its fixtures may hold a lock for which another worker's test is waiting.
+        patience = _STARTS_TO_STAY_IDLE * self.queue.timing.start_seconds
+        if worker.is_waiting and worker.tests_run and worker.seconds_on_this > patience:
+            return False
+        peers = (peer for peer in self.staying if peer is not own)
+        wanted = sum(peer.tests_behind for peer in peers if peer.shares_modules)
+        wanted += self._losses_to_come(own, is_sure=False)
+        return wanted > sum(peer.is_waiting and peer is not worker for peer in self.workers)
+
+    def module_to_warm_up(self, worker: Worker) -> str | None:
+        """A module whose import loads the suite's libraries, and cannot disturb its own tests."""
+        if self.workers[worker].has_imported or self.queue.group.isolate != "none":
+            return None
+        timing, in_use = self.queue.timing, {own.module for own in self.staying if not own.is_idle}
+        through = (module for module in timing.modules_timed() if not timing.tests_waiting(module))
+        is_shared = self.queue.group.split == "test"
+        return next((module for module in through if is_shared or module not in in_use), None)
