@@ -154,7 +154,7 @@ def posix_line(step: Table) -> str:
         line = f"{_RUNS_TEXT[shell]} {shlex.quote(line)}"
     elif shell:
         write = f"""_step=$(mktemp); trap 'rm "$_step"' EXIT; printf '%s\\n' {shlex.quote(line)}"""
-        line = f"""({write} >"$_step"; {shell.format('"$_step"')})"""
+        line = f"""({write} >"$_step"; {shell.format('"$_step"')}) || exit"""
     if not step.get("continue-on-error"):
         return line
     # In a subshell it can stop at its first error, or exit. What it exports is then taken over.

@@ -59,6 +59,35 @@ def test_shards_in_separate_clones_are_disjoint_complete_and_merge(project):
     assert "different commits" in project.reporting("merge", shards[0].out, later).expect(2).stderr
 
 
+def test_shards_agree_whichever_group_lists_its_modules_first(project):
+    project.matrix('threads = 1\ngroups.extra = { paths = "extra", env.VIEW = "1" }')
+    project.write(
+        "conftest.py",
+        """
+        import os, time
+        view = os.environ.get("VIEW", "2")
+        collect_ignore = [] if view == "1" else ["extra/test_0.py"]
+        time.sleep(0.7 if view == os.environ["LATE"] else 0)
+        """,
+    )
+    for number in range(8):
+        project.write(f"{'extra' if number < 4 else 'rest'}/test_{number}.py", PASSING)
+    shards = [project.run("-j4", f"--shard={n}/2", env={"LATE": n}).expect(0).out for n in "12"]
+    assert len(ids(project.reporting("merge", *shards).expect(0))) == 8
+
+
+def test_timings_from_elsewhere_put_the_longest_modules_first(project):
+    project.matrix("threads = 1")
+    times = {f"test_{seconds}.py": [seconds, 1] for seconds in range(1, 7)}
+    for module in times:
+        project.write(module, PASSING)
+    timings = project.write(
+        "t.json", json.dumps({"timings": {CELL: {"times": {"parallel": times}}}})
+    )
+    tests = project.run("-j2", "--timings", timings).expect(0).cell["tests"]
+    assert min(tests, key=lambda test: test["at"])["id"] > "test_4"
+
+
 def test_a_failure_that_needs_a_version_a_seed_and_an_earlier_test_comes_back(project, tmp_path):
     for version in "12":
         wheel(tmp_path / "index", "demo_library", version)

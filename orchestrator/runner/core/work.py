@@ -107,7 +107,9 @@ class CellWork:
         if not (self.pytest_queues and job.pytest_args):
             self._queue(self.planner.commands())
         shard_count = self._options.shard[1] if self._options.shard else 1
-        for queue in self.pytest_queues:
+        views = {self.planner.inventory.views[queue.group.name] for queue in self.pytest_queues}
+        # The first list of modules is the one that is split, so in all shards it is the scout's.
+        for queue in self.pytest_queues if shard_count == 1 or len(views) == 1 else ():
             timed = 0 if self._is_narrowed or job.pytest_args else len(queue.timing.past)
             files = (timed or likely_modules.get(queue.group.name, 0)) // shard_count
             if files and not queue.group.exclusive:
