@@ -10,7 +10,7 @@ from orchestrator.machine.host import available_cpus
 
 ON_ANY_MACHINE = (
     *("warm", "small_tests", "cold_cells", "edit_loop", "listing", "scale", "simulated"),
-    *("teardown", "triage", "thread_clean"),
+    *("teardown", "triage", "thread_clean", "races"),
 )
 
 parser = argparse.ArgumentParser("nox -s bench --")

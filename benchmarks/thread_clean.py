@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import tomlkit
@@ -21,21 +22,24 @@ SUITES = {
     "tinydb": "4.9.0",
     "pluggy": "1.7.0",
     "boltons": "26.2.0",
+    "wrapt": "2.3.0",
+    "python-dateutil": "4.0.0",
 }
 ALSO_NEEDS = {
     "jinja2": ["trio"],
+    "python-dateutil": ["hypothesis", "freezegun", "pytest-cov", "tzdata"],
     "marshmallow": ["simplejson", "tzdata"],
     "tinydb": ["pytest-cov", "pyyaml"],
 }
-TESTS = {"pluggy": "testing"}
+TESTS = {"pluggy": "testing", "wrapt": "tests/core"}
 BUDGET = 60
 ROUNDS = 2
 SAMPLES = 3
 FURTHER_RUNS = 2
 LEAST_KEPT = 0.8
 HEAD = (
-    "| suite | tests | red, run by run | triage, seconds | written | still with copies "
-    "| further runs green |\n| --- | --- | --- | --- | --- | --- | --- |"
+    "| suite | tests | red, run by run | triage, seconds | whose race | written "
+    "| still with copies | further runs green |\n|" + " --- |" * 8
 )
 
 
@@ -44,6 +48,7 @@ class Outcome(NamedTuple):
     tests: int
     red: list[int]  # in the first run, and after each round
     seconds: list[float]
+    owners: Counter
     written: str
     kept: int
     could_have_copies: int
@@ -59,7 +64,8 @@ class Outcome(NamedTuple):
             f"{self.name} {SUITES[self.name]}",
             f"{self.tests:,}",
             ", ".join(map(str, self.red)),
-            ", ".join(f"{one:.0f}" for one in self.seconds),
+            ", ".join(f"{seconds:.0f}" for seconds in self.seconds),
+            ", ".join(f"{count} {owner}" for owner, count in self.owners.most_common()),
             self.written,
             f"{self.kept:,} of {self.could_have_copies:,} ({share:.0%})",
             f"{self.further_green} of {FURTHER_RUNS}",
@@ -82,25 +88,27 @@ class Suite:
             "axes": {"python": "3.14t"},
         }
         self.matrix.write_text(tomlkit.dumps(settings))
+        self.owners = Counter()
         self._runs = 0
 
     def _call(self, *words):
         done = subprocess.run([ORCHESTRATOR, *words], cwd=self.root, capture_output=True, text=True)
         (self.root / f"{words[0]}-{self._runs}.log").write_text(done.stdout + done.stderr)
         assert done.returncode in (0, 1), done.stdout[-3000:] + done.stderr[-3000:]
-        return done.returncode
+        return done
 
     def run(self, *words):
         """The tests, and how many results and problems make the run red."""
         self._runs += 1
-        code = self._call("run", "--out", f"out-{self._runs}", *words)
+        code = self._call("run", "--out", f"out-{self._runs}", *words).returncode
         [cell] = json.loads((self.root / f"out-{self._runs}/report.json").read_text())["cells"]
         red = sum(test["outcome"] in FAILING for test in cell["tests"])
         return cell["tests"], max(red, code)
 
     def triage(self, budget):
         start = time.perf_counter()
-        self._call("triage", f"out-{self._runs}", "--apply", f"--budget={budget}")
+        done = self._call("triage", f"out-{self._runs}", "--apply", "--json", f"--budget={budget}")
+        self.owners.update(filter(None, (finding["owner"] for finding in json.loads(done.stdout))))
         return time.perf_counter() - start
 
     def written(self):
@@ -142,7 +150,7 @@ def clean_up(name, folder, budget):
     written, kept = suite.written(), len(passed_with_copies(tests))
     further = sum(not suite.run()[1] for _ in range(FURTHER_RUNS))
     could = kept + len(needlessly_serial(suite))
-    return Outcome(name, len(tests), red, seconds, written, kept, could, further)
+    return Outcome(name, len(tests), red, seconds, suite.owners, written, kept, could, further)
 
 
 def measure(bench):

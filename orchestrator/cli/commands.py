@@ -24,6 +24,7 @@ COMMANDS = {
     "merge": "join the records of jobs and shards",
     "repro": "run a recorded cell again, as it ran",
     "triage": "find out why the tests of a record failed",
+    "races": "look for races in the library, with the tests that it has",
     "diff": "say what changed between two runs, or a run and a JUnit file",
     "flaky": "give failure rates over many records",
     "lock": "pin each cell's packages",
@@ -83,10 +84,11 @@ def dispatch(argv: list[str]) -> int:
     name, *own = argv
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}; {suggest(name, COMMANDS)}")
-    own, rest = split_at_dashes(own) if name in ("run", "exec") else (own, [])
+    own, rest = split_at_dashes(own) if name in ("run", "exec", "races") else (own, [])
     args, unknown = command_parser(name).parse_known_intermixed_args(own)
     if unknown:
         advice = {"run": "pytest's options go after --", "exec": "the command goes after --"}
+        advice["races"] = advice["run"]
         raise UsageError(f"{name} does not take {unknown[0]}; {advice.get(name, 'see --help')}")
     args.rest = rest
     code: int = args.execute(args)

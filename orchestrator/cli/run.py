@@ -66,6 +66,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    args.rest = [*args.rest, *["-v"] * args.verbose]
+    return run_selection(*selection_for(args), args)[0]
+
+
+def selection_for(args: argparse.Namespace) -> tuple[Path, list[Selected]]:
+    """The project's root, and what the command line selects there."""
     project = project_or_current(Path.cwd())
     if not find_root(project.root):
         for name in args.selection:
@@ -77,17 +83,18 @@ def execute(args: argparse.Namespace) -> int:
     if not args.selection and not args.where and len(project.matrices) > 1:
         names = ", ".join(matrix.name for matrix in project.matrices)
         raise UsageError(f"name what to run: {names}, or '*' for all")
-    args.rest = [*args.rest, *["-v"] * args.verbose]
-    selection = select(project, args.selection, args.where, args.group)
-    return run_selection(project.root, selection, args)[0]
+    return project.root, select(project, args.selection, args.where, args.group)
 
 
 def run_selection(
     root: Path, selection: list[Selected], args: argparse.Namespace, under_nox: bool = False
 ) -> tuple[int, str]:
     """Run the selection, write its reports, and return the exit code and the verdict."""
-    _take_xdists_workers(args)
-    jobs = _jobs(root, _for_this_machine(selection), args)
+    jobs = jobs_for(root, selection, args)
+    given = {name: vars(args)[name] for name in ("threads", "iterations", "fixtures")}
+    if changes := {name: value for name, value in given.items() if value}:
+        jobs = [_with_changes(job, changes) for job in jobs]
+    jobs = _only_failed(root, jobs) if args.failed else jobs
     options = _options(args)
     finished = run_with_progress(root, jobs, options, args.out)
     if options.install_only or finished.pytest_options.get("collectonly"):
@@ -96,8 +103,12 @@ def run_selection(
     publish(finished.record, finished.folder, root, finished.pytest_options, under_nox, is_verbose)
     if args.threads and not finished.record.get("interrupted"):
         from orchestrator.triage.review import review
+        from orchestrator.triage.trials import TrialRunner
 
-        for line in review(finished.record, (selected.cell for selected in selection)):
+        runner = TrialRunner(root, finished.record, options._replace(shard=None), shared.say)
+        for job in jobs:
+            runner.use(job)
+        for line in review(finished.record, (selected.cell for selected in selection), runner):
             shared.say(line)
     if finished.write_error:
         raise finished.write_error
@@ -151,7 +162,9 @@ def _from_root(argument: str, root: Path) -> str:
     return argument
 
 
-def _jobs(root: Path, selection: list[Selected], args: argparse.Namespace) -> list[Job]:
+def jobs_for(root: Path, selection: list[Selected], args: argparse.Namespace) -> list[Job]:
+    _take_xdists_workers(args)
+    selection = _for_this_machine(selection)
     for argument in args.rest:
         if argument in (*_NEED_A_TERMINAL, *_RUN_NO_TEST):
             raise UsageError(
@@ -160,14 +173,10 @@ def _jobs(root: Path, selection: list[Selected], args: argparse.Namespace) -> li
             )
     pytest_args = tuple(_from_root(argument, root) for argument in args.rest)
     only = frozenset(args.test) or None
-    jobs = [
+    return [
         Job(bind(cell, root, os.environ), groups, pytest_args, only, tuple(args.test))
         for cell, groups, _ in selection
     ]
-    given = {name: vars(args)[name] for name in ("threads", "iterations", "fixtures")}
-    if changes := {name: value for name, value in given.items() if value}:
-        jobs = [_with_changes(job, changes) for job in jobs]
-    return _only_failed(root, jobs) if args.failed else jobs
 
 
 def _with_changes(job: Job, changes: dict[str, object]) -> Job:

@@ -26,11 +26,13 @@ from orchestrator.triage.evidence import Bumps, key_of
 from orchestrator.triage.findings import Finding, findings_of, paragraphs
 from orchestrator.triage.investigation import investigate
 from orchestrator.triage.matrix_text import Edit
+from orchestrator.triage.owners import with_owners
 from orchestrator.triage.survey import one_of_each, survey
 from orchestrator.triage.trials import TrialRunner
 
 EXAMPLE = "orchestrator triage artifact.zip --apply"
 _SHARE_FOR_CAUSES = 0.5  # of the budget; with --apply, the rest is for checking the change
+_SHARE_FOR_OWNERS = 0.6  # of the time for causes that the bulk runs have left
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +53,13 @@ def _say(text: str) -> None:
 def _find(record: Record, runner: TrialRunner, args: argparse.Namespace) -> list[Finding]:
     in_all_cells = {key_of(same[0]): same for same in one_of_each(failures(record))}
     surveyed = survey([same[0] for same in in_all_cells.values()], runner)
+    has_suspects = any(member.is_suspect for member in surveyed)
+    kept_back = max(0, runner.seconds_left) * _SHARE_FOR_OWNERS * has_suspects
+    runner.deadline -= kept_back
     inquiries = investigate(surveyed, record, runner, args.budget, _say)
-    return list(findings_of(inquiries, in_all_cells, record, str(args.report), runner.bumps))
+    runner.deadline += kept_back
+    findings = list(findings_of(inquiries, in_all_cells, record, str(args.report), runner.bumps))
+    return list(with_owners(findings, record, runner, runner.seconds_left))
 
 
 def _change(

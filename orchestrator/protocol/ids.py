@@ -57,3 +57,7 @@ def command_id(group: str) -> str:
 def module_of(test_id: str) -> str:
     """`TestId.parse(test_id).module`, at the speed that loops over every test need."""
     return test_id.partition("::")[0]
+
+
+def function_of(test_id: str) -> str:
+    return str(TestId.parse(test_id).function)

@@ -16,6 +16,8 @@ from .outcomes import ProblemKind, Result
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from .trials import Plan
+
 BELL = b"\0"
 EXIT_CANNOT_WRITE = 74
 STACKS_SIGNAL = "SIGURG"  # ignored by default, so a whole process group can be sent it
@@ -99,6 +101,7 @@ class WorkerConfig(TypedDict):
     coverage_folder: str
     hooks_set_coverage: bool
     apply_coverage_threshold: bool
+    plan: "Plan | None"
     round: int
 
 

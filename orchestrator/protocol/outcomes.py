@@ -50,6 +50,22 @@ class Diagnosis(TypedDict):
     state: dict[str, Any]
 
 
+RaceKind = Literal["interleaving", "crash", "deadlock", "sanitizer"]
+RaceOwner = Literal["library", "test", "process", "unknown"]
+
+
+class Race(TypedDict):
+    """A finding of `races`, as `--json` prints it."""
+
+    kind: RaceKind
+    owner: RaceOwner
+    file: str
+    line: int
+    test: str
+    cell: str
+    command: str
+
+
 class _Result(TypedDict):
     outcome: Outcome
     threads: int  # copies that really ran at once
@@ -80,6 +96,7 @@ class Result(_Result, total=False):
     reported_in: list[str]  # for a test of a command: the JUnit files that gave it this outcome
     leaks: list[Leak]
     diagnosis: Diagnosis
+    race: Race  # the entry is a finding, and no test
     xfail_rule: str  # the reason of the [[xfail]] rule that matched
     final: bool  # a shared fixture's teardown failed, which no retry of this test excuses
     excused: bool  # not run, as `missing-gpu = "skip"` allows

@@ -96,6 +96,8 @@ def signatures(test: Test) -> list[Hashable]:
     """Keys to group a failure by. Two failures that share any key have one cause."""
     message, stack = error_line(test), frames(test)
     function = TestId.parse(test["id"]).function
+    if "race" in test:
+        return [message]
     if "blocked_on" in test:
         return [test["blocked_on"]]
     if _MISSING.match(message):

@@ -95,6 +95,18 @@ class Shard(TypedDict):
     split: str  # a digest of the whole assignment; shards that fit together share it
 
 
+class Search(TypedDict):
+    """How much `races` tried."""
+
+    tests: int
+    tried: int
+    left_out: int
+    lines: int  # of the library, which the tests that were tried reach
+    held: int  # those at which a thread was held
+    pauses: int
+    shared: int  # tests whose objects were shared
+
+
 class _Cell(TypedDict):
     id: str
     axes: dict[str, str]
@@ -125,6 +137,7 @@ class CellDetails(TypedDict, total=False):
     shuffle_seed: int
     environment: dict[str, str]  # the caller's variables that are on the allow-list
     shards: list[Shard]
+    search: Search  # only in a record of `races`
     workers: list[Worker]
     problems: list[Problem]
     notices: list[str]  # worth knowing, and not red

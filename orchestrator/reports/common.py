@@ -13,6 +13,8 @@ from orchestrator.protocol.outcomes import without_colours
 from orchestrator.record.types import FAILING, OUTCOMES, Cell, Record, Result, Test, runnable_id
 from orchestrator.record.verdicts import rate_of
 
+LIBRARY_RACES = "library-races"  # in the name of the group where triage puts them
+
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # GitHub's runner obeys `::name::` at the start of a line, and `##[name]` anywhere in one.
@@ -99,6 +101,8 @@ def rerun_command(cell: Cell, test: Test | None = None, under_nox: bool = False)
 
     A test is never a path for pytest, since that can change which configuration file applies.
     """
+    if test and "race" in test:
+        return test["race"]["command"]
     words = list(cell.get("run_options", ()))
     if test and (rate := rate_of(test)):
         words.append(f"--repeat={rate.rounds}")

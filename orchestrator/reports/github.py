@@ -87,6 +87,8 @@ def _annotation(cause: Cause, record: Record, prefix: Path) -> str:
     if cause.failures and module_of((test := cause.failures[0].test)["id"]) != COMMANDS:
         fields["file"] = (prefix / module_of(test["id"])).as_posix()
         fields["line"] = str(test.get("line", 1))
+        if race := test.get("race"):
+            fields.update(file=(prefix / race["file"]).as_posix(), line=str(race["line"]))
     fields["title"] = summary.extent(cause, record).removeprefix("in ")
     written = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in fields.items())
     message = "\n".join(filter(None, (cause.title, summary.command_of(cause))))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.files import shell_words
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import Cause, failures, grouped
-from orchestrator.record.types import Cell, Record, Test
+from orchestrator.record.types import Cell, Record, Search, Test
 from orchestrator.record.verdicts import group_settings, rate_of
 from orchestrator.reports import common
 from orchestrator.reports.common import counted, first_few
@@ -119,7 +119,37 @@ def failure_rates(record: Record) -> list[str]:
     ]
 
 
+def searched(search: Search) -> str:
+    left_out = f" ({search['left_out']:,} more cannot be)" if search["left_out"] else ""
+    share = f" ({search['held'] / search['lines']:.0%})" if search["lines"] else ""
+    return (
+        f"tried {search['tried']:,} of {counted(search['tests'], 'test')}{left_out}; "
+        f"held a thread {counted(search['pauses'], 'time')}, at {search['held']:,} of the "
+        f"{counted(search['lines'], 'line')} of the library that they reach{share}; "
+        f"shared the objects of {search['shared']:,}"
+    )
+
+
+def _searches(cells: list[Cell]) -> Iterator[str]:
+    for cell in cells:
+        yield f"races in {cell['id']}: {searched(cell['search'])}"
+        reasons = Counter(test["message"] for test in cell["tests"] if test["outcome"] == "skipped")
+        for reason, count in reasons.most_common(_TOP_REASONS):
+            yield f"{count:>7,}  {clipped(' '.join(reason.split()), 120)}"
+
+
 def threading(record: Record) -> list[str]:
+    """What a run has done to find races, and how many it has set aside."""
+    if hunted := [cell for cell in record["cells"] if "search" in cell]:
+        return list(_searches(hunted))
+    tests = (test for cell in record["cells"] for test in cell["tests"] if test["threads"] == 1)
+    aside = {test["id"]: test["group"] for test in tests if common.LIBRARY_RACES in test["group"]}
+    groups = ", ".join(sorted(set(aside.values())))
+    line = f"known races of the library: {counted(len(aside), 'test')} set aside, in group {groups}"
+    return [*_copies(record), *[line] * bool(aside)]
+
+
+def _copies(record: Record) -> list[str]:
     """How many tests ran as several copies at once, and then the top reasons for the rest."""
     threaded, reasons = 0, Counter[str]()
     any_has_threads = False

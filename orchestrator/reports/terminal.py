@@ -186,6 +186,12 @@ def _observations(record: Record, style: Style) -> Iterator[str]:
             hits.setdefault(test["xfail_rule"], []).append(f"{test['id']} in {cell}")
     for reason, lines in hits.items():
         yield from _listing(f"known failure: {reason} ({len(lines)})", lines)
+    others = [
+        f"{test['message']}\n  in {test['race']['test']} in {cell}"
+        for cell, test in tests
+        if "race" in test and test["race"]["owner"] != "library"
+    ]
+    yield from _listing("races that are not shown to be the library's", others)
     yield from _listing("never ran in any cell", record.get("never_ran", []))
     yield from _listing("warnings of the run", _notices(record), 100)
     yield from _listing("failure rates", summary.failure_rates(record), None)

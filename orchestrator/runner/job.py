@@ -1,6 +1,6 @@
 """What a run is asked to do, and who it tells."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from orchestrator.matrix.model import Cell
@@ -10,6 +10,8 @@ from orchestrator.runner.core.history import History
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    from orchestrator.protocol.trials import Plan
 
 
 class Script(NamedTuple):
@@ -35,6 +37,7 @@ class Job(NamedTuple):
     had_lead: bool = False  # in the run that this repeats
     exact: bool = False  # install `deps` and nothing else
     environment: Mapping[str, str] | None = None  # in place of the caller's variables
+    plan: "Plan | None" = None  # trials for its worker to carry out as it starts
 
 
 class Options(NamedTuple):
@@ -74,3 +77,18 @@ class Listener(Protocol):
     def result(self, cell: str, test_id: str, result: Result, verbose: bool) -> None: ...
 
     def show(self, progress: Sequence[Progress]) -> None: ...
+
+
+class Silent(NamedTuple):
+    """A listener that shows no results, since trials fail on purpose."""
+
+    tell: Callable[[str], None]
+
+    def say(self, text: str) -> None:
+        self.tell(text)
+
+    def result(self, cell: str, test_id: str, result: Result, verbose: bool) -> None:
+        pass
+
+    def show(self, progress: Sequence[Progress]) -> None:
+        pass

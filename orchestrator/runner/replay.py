@@ -34,6 +34,8 @@ def job_of(recorded: types.Cell, root: Path) -> Job:
     """Make a job of a recorded cell, with no tests chosen yet. No matrix file is read."""
     if "settings" not in recorded:
         raise UsageError(f"{recorded['id']} never started, so the record cannot repeat it")
+    if "search" in recorded:
+        raise UsageError(f"{recorded['id']} is from `races`; each finding has a command of its own")
     place = Place("the record", recorded["id"], [])
     settings = CELL_SETTINGS.read(recorded["settings"], place)
     if recorded["packages"]:

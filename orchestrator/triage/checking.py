@@ -17,6 +17,7 @@ from orchestrator.triage.evidence import Key, is_a_test, key_of
 from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Conclusion, Trial
 from orchestrator.triage.matrix_text import Edit
+from orchestrator.triage.owners import with_owners
 from orchestrator.triage.trials import NO_TRACEBACKS, TrialRunner
 
 _CLEAN_RUNS = 4  # in a row; every second one has iterations
@@ -177,6 +178,13 @@ class Checker:
                 self._findings[module] = self._race(surveyed, module[1], iterations)
             else:
                 self._left_out.add(key)
+        new = [finding for key, finding in self._findings.items() if finding != before.get(key)]
+        for finding in with_owners(new, self._record, self._runner, self._runner.seconds_left / 4):
+            known = before.get(key := (finding.cell, finding.test))
+            is_news = (
+                not known or known.owner in (None, "unknown") or known.passes_with_own_fixtures
+            )
+            self._findings[key] = finding if is_news or not known else known
         return self._findings != before
 
     def _is_split(self, module: Key) -> bool:
@@ -200,6 +208,7 @@ class Checker:
             shared_fixtures=tuple(test.get("shared_fixtures", ())),
             note=_NOTE,
             passes_with_own_fixtures=surveyed.passes_with_own_fixtures,
+            crashes=test["outcome"] == "crashed",
         )
 
 

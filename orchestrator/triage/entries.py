@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.ids import TestId, function_of
 from orchestrator.record.types import Test
-from orchestrator.triage.evidence import function_of
 
 # Of the tests that never failed with copies, broad entries may take this share.
 _MOST_LOST = 0.12
@@ -41,13 +40,17 @@ def _wider_entries(test: Test) -> list[Entry]:
 
 
 def choose(
-    racing: Collection[str], copied: Iterable[Test], barred: Collection[Entry] | None = None
+    racing: Collection[str],
+    copied: Iterable[Test],
+    barred: Collection[Entry] | None = None,
+    sharers: Mapping[str, Collection[str]] | None = None,
 ) -> list[Choice]:
     """Cover the `racing` ids among the tests that were given copies.
 
     A function races with all of its parameters, so that is the narrowest entry. A fixture, module
     or class stands for several where enough of its tests race that the rest probably can too.
     `barred` are wider entries that would take tests from other groups; with any, so are `uses`.
+    `sharers` are the functions that share each state. They get one entry if that wastes little.
     """
     sizes: dict[str, int] = defaultdict(int)
     takes: dict[Entry, set[str]] = defaultdict(set)
@@ -90,7 +93,21 @@ def choose(
     candidates = [entry for entry, functions in takes.items() if not functions.isdisjoint(left)]
     # Of two that take the same tests, the first wins: a module before a class before a fixture.
     candidates.sort(key=lambda entry: entry.key)
-    while candidates and worth(best := max(candidates, key=worth)):
+
+    def best_entries() -> Iterator[Entry]:
+        for state, functions in (sharers or {}).items():
+            wanted = left.keys() & functions
+            covering = [entry for entry in candidates if wanted <= takes[entry] and wanted]
+            if (fixture := Entry("uses", state.removeprefix("the fixture "))) in covering:
+                yield fixture
+            elif covering and len(wanted) > 1:
+                narrowest = min(covering, key=lambda entry: count(takes[entry]))
+                if count(takes[narrowest] & innocent) <= max(allowance, count(wanted)):
+                    yield narrowest
+        while candidates and worth(best := max(candidates, key=worth)):
+            yield best
+
+    for best in best_entries():
         bad = [function for function in left if function in takes[best]]
         lost = takes[best] & innocent
         chosen.append(Choice(best, bad, count(bad), count(bad) + count(lost)))

@@ -19,10 +19,6 @@ def key_of(failure: Failure) -> Key:
     return failure.cell["id"], failure.test["id"]
 
 
-def function_of(test_id: str) -> str:
-    return str(TestId.parse(test_id).function)
-
-
 class Counts:
     """How often a test failed in each experiment, by the experiment's description."""
 

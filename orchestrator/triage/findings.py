@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.files import shell_words
-from orchestrator.record.causes import Failure
+from orchestrator.protocol.outcomes import RaceOwner
+from orchestrator.record.causes import Failure, grouped
 from orchestrator.record.types import Record
+from orchestrator.reports.common import first_few
 from orchestrator.triage import evidence, inquiry, survey
 from orchestrator.triage.evidence import Bumps, Key
 from orchestrator.triage.inquiry import CauseName, Conclusion
@@ -35,6 +37,24 @@ class Finding(NamedTuple):
     passes_with_own_fixtures: bool = False
     culprits_race: bool = False  # the earlier tests do their harm only when they have copies
     versions: dict[str, dict[str, str | None]] | None = None  # `old` and `new` of each package
+    # For the cause `threads`.
+    owner: RaceOwner | None = None
+    file: str | None = None  # where a copy was held, or crashed
+    line: int | None = None
+    state: tuple[str, ...] = ()  # what the copies share
+    crashes: bool = False
+
+    @property
+    def whose_race(self) -> str:
+        """One line for the terminal, and for the comment beside an entry of the matrix."""
+        state = " and ".join(self.state[:2])
+        place = f" at {self.file}:{self.line}" if self.file else ""
+        text = {
+            "library": f"the library races{place}" + (f", on {state}" if state else ""),
+            "test": f"the copies share {state or 'objects'}, of the test's own",
+            "process": f"the copies share {state or 'a setting'}, of the whole process",
+        }.get(self.owner or "", "the race may be a real bug")
+        return f"CRASHES with copies: {text}" if self.crashes else text
 
 
 def findings_of(
@@ -98,7 +118,7 @@ def command_for(report: str, failure: Failure, conclusion: Conclusion) -> str:
 
 _MEANINGS: dict[CauseName, str] = {
     "always": "fails alone on one thread",
-    "threads": "passes alone and fails with copies. A race may be a real bug in the library",
+    "threads": "passes alone and fails with copies",
     "order": "passes alone and fails after earlier tests",
     "imports": "fails alone, and passes once the other test modules are imported",
     "load": "fails only beside other workers",
@@ -138,6 +158,9 @@ def _lines(cluster: list[Finding]) -> Iterator[str]:
     if tried.fewest_threads:
         yield f"fewest threads: {tried.fewest_threads}"
     if tried.cause == "threads":
+        owners = grouped((finding.whose_race, finding) for finding in cluster)
+        for text, own in sorted(owners.items(), key=lambda pair: pair[1][0].owner != "library"):
+            yield f"{text} ({first_few([finding.test for finding in own], 1)})" if alike else text
         yield f"fixtures that the copies share: {', '.join(tried.shared_fixtures) or 'none'}"
     if tried.passes_with_own_fixtures:
         yield 'it passes with fixtures = "per-thread"'

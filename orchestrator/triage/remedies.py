@@ -16,12 +16,12 @@ from orchestrator.matrix.layers import merged
 from orchestrator.matrix.model import Cell, Group, Matrix, Project
 from orchestrator.matrix.project import FOLDER
 from orchestrator.protocol import selectors
-from orchestrator.protocol.ids import TestId
+from orchestrator.protocol.ids import TestId, function_of
+from orchestrator.record.causes import grouped
 from orchestrator.record.types import Record, Test, module_of
-from orchestrator.reports.common import legible
+from orchestrator.reports.common import LIBRARY_RACES, legible
 from orchestrator.triage import entries, matrix_text
 from orchestrator.triage.entries import Choice, Entry
-from orchestrator.triage.evidence import function_of
 from orchestrator.triage.findings import Finding
 from orchestrator.triage.matrix_text import Edit, Move
 
@@ -35,6 +35,7 @@ class _Remedy(NamedTuple):
 
 
 _ONE_THREAD = _Remedy("serial", "threads", 1)
+_LIBRARY = _Remedy(LIBRARY_RACES, "threads", 1)
 _OWN_FIXTURES = _Remedy("", "fixtures", "per-thread")
 _BY_CAUSE = {
     "threads": _ONE_THREAD,
@@ -51,6 +52,8 @@ class _Need(NamedTuple):
     reason: str
     cell: Cell
     origin: Group
+    state: str  # what its copies share, if that is known
+    crashes: bool
 
 
 Recorded = Mapping[str, Mapping[str, Test]]  # by cell, then by id
@@ -92,6 +95,8 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
         remedy, tests = _BY_CAUSE[finding.cause], [finding.test]
         if finding.culprits_race:
             remedy, tests = _ONE_THREAD, [test for test in finding.culprits if "::" in test]
+        elif finding.owner == "library":
+            remedy = _LIBRARY
         elif finding.passes_with_own_fixtures:
             remedy = _OWN_FIXTURES
         for test in tests:
@@ -100,7 +105,8 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
             is_mended |= remedy is _OWN_FIXTURES and origin.threads == 1
             is_chosen = remedy is _OWN_FIXTURES and not _is_open(cell, "fixtures", origin.name)
             if not (is_mended or is_chosen or origin.command):
-                yield _Need(test, remedy, _reason(finding), cell, origin)
+                state = "".join(finding.state[:1]) or "a setting" * (finding.owner == "process")
+                yield _Need(test, remedy, _reason(finding), cell, origin, state, finding.crashes)
 
 
 def _uses(recorded: Recorded, cell: Cell, test_id: str) -> Sequence[str]:
@@ -126,16 +132,19 @@ def _reason(finding: Finding) -> str:
         reason = "fails beside other workers"
     elif not TestId.parse(finding.test).name:
         reason = "its tests depend on each other, and some race"
-    else:
+    elif finding.owner in (None, "unknown"):
         threads = f"{finding.fewest_threads} threads" if finding.fewest_threads else "copies"
-        reason = f"fails with {threads}; the race may be a real bug"
+        reason = f"fails with {threads}; {finding.whose_race}"
+    else:
+        reason = finding.whose_race
     return " ".join(legible(reason).split())
 
 
 def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -> str:
     moves: dict[tuple[_Remedy, str, str], list[_Need]] = {}
     is_common = {name: _is_alike_in_all(matrix, name) for name in {n.origin.name for n in needs}}
-    for need in needs:
+    # The library's group comes first, so that no wide entry of another takes its tests.
+    for need in sorted(needs, key=lambda need: need.remedy is not _LIBRARY):
         where = "" if is_common[need.origin.name] else need.cell.id
         moves.setdefault((need.remedy, need.origin.name, where), []).append(need)
     sharing = [need for need in needs if need.remedy is _OWN_FIXTURES]
@@ -145,19 +154,20 @@ def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -
             continue
         cell = same[0].cell
         settings = _as_written(cell, origin) | {remedy.key: remedy.value}
-        if remedy is _ONE_THREAD:
+        if remedy.key == "threads":
             settings.pop("fixtures", None)
         name = remedy.name if cell.group(origin).is_catch_all else f"{origin}-{remedy.name}"
         move = Move(origin, name, settings, dict(cell.axes) if where else {})
         if remedy is _ONE_THREAD:
             may_rob = not matrix_text.chooses_last(text, move, cell)
             choices = _choices(same, recorded, may_rob)
-            gone.setdefault(origin, set()).update(*(choice.functions for choice in choices))
-            gone[origin].update(_taken_by(choices, sharing, recorded))
         else:
             choices = entries.choose([need.test for need in same], [])
-        reasons = {function_of(need.test): need.reason for need in reversed(same)}
-        lines = [(choice.entry, _reason_for(choice, reasons)) for choice in choices]
+        if remedy.key == "threads":
+            gone.setdefault(origin, set()).update(*(choice.functions for choice in choices))
+            gone[origin].update(_taken_by(choices, sharing, recorded))
+        by_function = {function_of(need.test): need for need in reversed(same)}
+        lines = [(choice.entry, _reason_for(choice, by_function)) for choice in choices]
         text = matrix_text.with_entries(text, move, lines, cell)
     groups = {
         need.origin.name: None
@@ -202,7 +212,8 @@ def _choices(needs: list[_Need], recorded: Recorded, may_rob: bool) -> list[Choi
     barred = (
         {Entry("paths", path) for other in others for path in other.holders()} if may_rob else ()
     )
-    return entries.choose(racing, copied, barred)
+    sharers = grouped((need.state, function_of(need.test)) for need in needs if need.state)
+    return entries.choose(racing, copied, barred, sharers)
 
 
 def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> Iterator[str]:
@@ -215,7 +226,12 @@ def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> 
             yield function_of(need.test)
 
 
-def _reason_for(choice: Choice, reasons: Mapping[str, str]) -> str:
-    if choice.entry.value in reasons and choice.entry.key == "paths":
-        return reasons[choice.entry.value]
-    return f"{choice.racing} of its {choice.taken} tests race; that may be a real bug"
+def _reason_for(choice: Choice, needs: Mapping[str, _Need]) -> str:
+    if choice.entry.value in needs and choice.entry.key == "paths":
+        return needs[choice.entry.value].reason
+    own = [needs[function] for function in choice.functions]
+    explained = sorted((need for need in own if need.state), key=lambda need: not need.crashes)
+    reasons = list(dict.fromkeys(need.reason for need in explained))[:2]
+    if len(explained) < len(own):
+        reasons.append(f"{'the rest' if reasons else 'that'} may be a real bug")
+    return f"{choice.racing} of its {choice.taken} tests race; {'; '.join(reasons)}"

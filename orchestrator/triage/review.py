@@ -1,4 +1,4 @@
-"""After `run --threads N`: the entries of a one-thread group whose tests now pass with copies."""
+"""After `run --threads N`: the entries of a one-thread group whose tests no longer race."""
 
 from __future__ import annotations
 
@@ -6,15 +6,23 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from orchestrator.matrix.model import Cell, Group
 from orchestrator.protocol import selectors
+from orchestrator.protocol.ids import function_of
+from orchestrator.races.findings import title
+from orchestrator.races.hunt import Hunt
+from orchestrator.record import types
 from orchestrator.record.types import EVER_FAILED, Record, Test, module_of
 from orchestrator.reports.common import counted, printable
 from orchestrator.triage.entries import Entry
+from orchestrator.triage.trials import TrialRunner
+
+_PAUSING_SECONDS = 30  # for each group
 
 
-def review(record: Record, cells: Iterable[Cell]) -> Iterator[str]:
+def review(record: Record, cells: Iterable[Cell], runner: TrialRunner) -> Iterator[str]:
     """Say which entries are still needed in any cell. `cells` are as the matrix has them."""
     recorded = {cell["id"]: cell for cell in record["cells"]}
     taken: dict[str, dict[Entry, list[Test]]] = {}
+    homes: dict[str, list[types.Cell]] = {}
     is_partial = False
     for cell in cells:
         if (ran := recorded.get(cell.id)) is None:
@@ -22,14 +30,45 @@ def review(record: Record, cells: Iterable[Cell]) -> Iterator[str]:
         is_partial |= bool(ran.get("narrowed") or ran.get("shards"))
         for group in cell.groups:
             if group.threads == 1 and group.name in ran.get("groups", ()):
+                homes.setdefault(group.name, []).append(ran)
                 for entry, tests in _by_entry(group, ran["tests"]):
                     taken.setdefault(group.name, {}).setdefault(entry, []).extend(tests)
     for name, entries in taken.items():
         if any(test["threads"] > 1 for tests in entries.values() for test in tests):
+            verdicts = {entry: _verdict(tests, is_partial) for entry, tests in entries.items()}
+            passing = {entry: tests for entry, tests in entries.items() if not verdicts[entry][0]}
+            for cell in homes[name]:
+                own = {test["id"] for test in cell["tests"] if _passed_with_copies(test)}
+                ids = {
+                    entry: [test["id"] for test in passing[entry] if test["id"] in own]
+                    for entry in passing
+                    if not verdicts[entry][0]
+                }
+                if tried := list(dict.fromkeys(test for some in ids.values() for test in some)):
+                    yield f"pausing the copies of {counted(len(tried), 'test')} of group {name}"
+                    hunt = runner.pause_copies(
+                        cell, name, tried, _PAUSING_SECONDS / len(homes[name])
+                    )
+                    for entry in ids:
+                        verdicts[entry] = _after_pausing(ids[entry], hunt) or verdicts[entry]
             yield f"entries of group {name}:"
-            for entry, tests in entries.items():
-                verdict, evidence = _verdict(tests, is_partial)
+            for entry, (verdict, evidence) in verdicts.items():
+                verdict = verdict or "no longer needed"
                 yield printable(f"  {verdict:<16}  {entry.key}: {entry.value} ({evidence})")
+
+
+def _passed_with_copies(test: Test) -> bool:
+    return test["outcome"] == "passed" and test["threads"] > 1
+
+
+def _after_pausing(tests: Sequence[str], hunt: Hunt) -> tuple[str, str] | None:
+    functions = set(map(function_of, tests))
+    for found in hunt.found:
+        if not functions.isdisjoint(found.functions):
+            return "still needed", f"pausing shows it: {title(found.verdict)}"
+    if functions - {function_of(test) for test in tests if hunt.has_tried_all_of(test)}:
+        return "not known", "it passed with copies, but pausing could not try all of it"
+    return None
 
 
 def _by_entry(group: Group, tests: Sequence[Test]) -> Iterator[tuple[Entry, list[Test]]]:
@@ -53,12 +92,13 @@ def _by_entry(group: Group, tests: Sequence[Test]) -> Iterator[tuple[Entry, list
 
 
 def _verdict(tests: Sequence[Test], is_partial: bool) -> tuple[str, str]:
+    """A verdict and its evidence. The verdict is empty if only pausing can tell."""
     if failed := sum(test["outcome"] in EVER_FAILED for test in tests):
         return "still needed", f"{failed:,} of {counted(len(tests), 'test')} failed"
-    passed = sum(test["outcome"] == "passed" and test["threads"] > 1 for test in tests)
+    passed = sum(map(_passed_with_copies, tests))
     if not passed:
         return "not known", "none of its tests passed with copies"
     evidence = f"{counted(passed, 'test')} passed with copies"
     if is_partial or any(test["outcome"] == "not-run" for test in tests):
         return "not known", f"{evidence}, but the run left tests out"
-    return "no longer needed", evidence
+    return "", evidence

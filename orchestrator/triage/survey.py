@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from orchestrator.protocol.ids import function_of
 from orchestrator.record.causes import Failure, group_alike
 from orchestrator.record.types import module_of
-from orchestrator.triage.evidence import Counts, copies_given, function_of, is_a_test, key_of
+from orchestrator.triage.evidence import Counts, copies_given, is_a_test, key_of
 from orchestrator.triage.trials import TrialRunner
 
 ONE_THREAD = "in bulk, on one thread"

@@ -12,10 +12,12 @@ from orchestrator import files
 from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix.model import Group
+from orchestrator.races.hunt import Hunt, pause_copies
+from orchestrator.races.rounds import Rounds
 from orchestrator.record.causes import Failure, grouped, signatures
-from orchestrator.record.types import FAILING, Cell, Record, Result, Test, module_of
+from orchestrator.record.types import FAILING, Cell, Record, Test, module_of
 from orchestrator.runner import replay
-from orchestrator.runner.job import Job, Options, Progress
+from orchestrator.runner.job import Job, Options, Silent
 from orchestrator.runner.run import run
 from orchestrator.triage.evidence import Bumps, is_a_test, key_of, neighbours
 from orchestrator.triage.inquiry import Trial
@@ -29,19 +31,6 @@ NO_TRACEBACKS = "--tb=no"
 Answer = bool | CannotRun | None  # whether the test failed, why it cannot run, or out of time
 
 
-class _Silent:
-    """A listener that shows no results, since trials fail on purpose."""
-
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.say = say
-
-    def result(self, cell: str, test_id: str, result: Result, verbose: bool) -> None:
-        pass
-
-    def show(self, progress: Sequence[Progress]) -> None:
-        pass
-
-
 class TrialRunner:
     """Turns experiments into jobs, runs them until `deadline`, and reads their answers."""
 
@@ -53,10 +42,10 @@ class TrialRunner:
         say: Callable[[str], None],
         bumps: Bumps | None = None,
     ) -> None:
-        self._root = root
+        self.root = root
         self._record = record
         self._options = options._replace(is_experiment=True, missing_gpu="fail")
-        self._listener = _Silent(say)
+        self._listener = Silent(say)
         self._jobs: dict[str, Job] = {}
         self._seconds_alone: dict[tuple[str, str], float] = {}
         self.bumps = bumps
@@ -69,7 +58,7 @@ class TrialRunner:
 
     def job(self, cell: Cell) -> Job:
         if cell["id"] not in self._jobs:
-            self._jobs[cell["id"]] = replay.job_of(cell, self._root)
+            self._jobs[cell["id"]] = replay.job_of(cell, self.root)
         return self._jobs[cell["id"]]
 
     def use(self, job: Job) -> None:
@@ -118,6 +107,10 @@ class TrialRunner:
         self.bulk_runs += bool(cells)
         return cells
 
+    def pause_copies(self, cell: Cell, group: str, tests: Sequence[str], seconds: float) -> Hunt:
+        rounds = Rounds(self.root, self.job(cell), group, self._options, self._listener.say)
+        return pause_copies(self.root, rounds, tests, seconds)
+
     def seconds_of(self, failure: Failure) -> float:
         """How long the test takes when it does not hang."""
         if failure.test["outcome"] == "timeout":
@@ -149,7 +142,7 @@ class TrialRunner:
     def _trial_job(self, failure: Failure, trial: Trial) -> Job:
         job, group = self.job(failure.cell), self.group(failure)
         if trial.bumps is not None and self.bumps:
-            job = replay.job_of(self.bumps.between(failure.cell, trial.bumps), self._root)
+            job = replay.job_of(self.bumps.between(failure.cell, trial.bumps), self.root)
         elif is_a_test(failure.test) and not group.command:
             job = job._replace(pytest_args=(*job.pytest_args, NO_TRACEBACKS))
         changes: dict[str, Any] = {"threads": trial.threads, "iterations": trial.iterations}
@@ -187,8 +180,8 @@ class TrialRunner:
             for number, job in enumerate(jobs, 1)
         ]
         options = self._options._replace(workers=workers, deadline=self.deadline)
-        with tempfile.TemporaryDirectory(dir=files.state_folder(self._root, "trials")) as out:
-            finished = run(self._root, named, options, Path(out), self._listener)
+        with tempfile.TemporaryDirectory(dir=files.state_folder(self.root, "trials")) as out:
+            finished = run(self.root, named, options, Path(out), self._listener)
         if finished.write_error:
             raise finished.write_error
         if finished.record.get("interrupted"):

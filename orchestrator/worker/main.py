@@ -59,6 +59,10 @@ def main(link: Link) -> None:
             collection = Collection(link, needs, membership, options)
             part = Loop(link, options, collection, membership, facts)
             plugins += [SharedFiles(link), membership, collection, Timeouts(link)]
+            if worker["plan"]:
+                from .races.plugin import Trials
+
+                plugins.append(Trials(link, collection, worker["plan"]))
         try:
             code = pytest.main(args, [HooksOf(plugin) for plugin in (*plugins, part)])
         except Exception as error:

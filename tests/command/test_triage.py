@@ -22,11 +22,11 @@ def test_apply_keeps_the_file_and_its_change_makes_the_next_run_pass(project):
         )
     run = project.run().expect(1)
     said = project.cli("triage", run.out, "--apply").expect(1).stdout
-    assert "may be a real bug in the library" in said
+    assert "the copies share test_a.SEEN, of the test's own" in said
     after = path.read_bytes().decode("utf-16")
     assert after.startswith(text.replace("\n", "\r\n"))
     assert after.count("\n") == after.count("\r\n")
-    assert after.count("# fails with 2 threads") == 2
+    assert after.count("# the copies share test_") == 2
     result = project.run().expect(0)
     assert [test["group"] for test in result.tests.values()] == ["serial", "own-serial"]
     assert (

@@ -160,12 +160,12 @@ class Project:
     def run(self, *args, **options):
         return self.reporting("run", *args, **options)
 
-    def start(self, *args, env=None):
+    def start(self, *args, env=None, command="run"):
         """Start a run, and return its process and its folder."""
         out = self.new_out()
-        command = [*ORCHESTRATOR, "run", "--out", str(out), *args]
+        words = [*ORCHESTRATOR, command, "--out", str(out), *args]
         own_console = subprocess.CREATE_NO_WINDOW if WINDOWS else 0
-        return subprocess.Popen(command, creationflags=own_console, **self._options(env, None)), out
+        return subprocess.Popen(words, creationflags=own_console, **self._options(env, None)), out
 
     def finish(self, process, out):
         stdout, stderr = process.communicate(timeout=300)

@@ -22,6 +22,10 @@ _OWN_FRAMES = re.compile(
 _ABORTED = "Fatal Python error: Aborted\n"  # heads the stacks that we take from a command
 
 
+def without_own_frames(stacks: str) -> str:
+    return _OWN_FRAMES.sub("", stacks).strip()
+
+
 class Blame(NamedTuple):
     """What an abnormal end is put down to."""
 
@@ -38,7 +42,7 @@ def blame(
     `timeout` describes the limit that was passed; `failures` is what the test had reported.
     """
     why = timeout or end.status.text
-    log = _OWN_FRAMES.sub("", end.log).strip()
+    log = without_own_frames(end.log)
     if end.report and doing == "test":
         why, log = timeout or end.report.headline, f"{end.report.text}\n\n{log}"
     was_killed = not timeout and end.status.kind == "killed"

@@ -158,8 +158,8 @@ def config_for(
             Selector(name=own.name, paths=list(own.paths), markers=own.markers, uses=list(own.uses))
             for own in cell.groups
         ],
-        threads=group.threads,
-        iterations=group.iterations,
+        threads=1 if job.plan else group.threads,  # a trial has threads of its own
+        iterations=1 if job.plan else group.iterations,
         fixtures=group.fixtures,
         sanitizer=group.sanitizer,
         gpus=group.gpus,
@@ -186,6 +186,7 @@ def config_for(
         ),
         hooks_set_coverage=start.hooks_set_coverage,
         apply_coverage_threshold=not facts.options.shard,
+        plan=job.plan,
         round=start.round,
     )
 

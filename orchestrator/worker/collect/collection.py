@@ -124,6 +124,11 @@ class Collection:
         return self._needs.wants_all_tests
 
     @property
+    def paths(self) -> list[Path]:
+        """The files of all test modules."""
+        return [path for path, module in self._names.items() if module in self.modules]
+
+    @property
     def unopened(self) -> list[str]:
         """pytest's ids of the files that this worker never imported."""
         return [node.nodeid for nodes in self._deferred.values() for node in nodes]

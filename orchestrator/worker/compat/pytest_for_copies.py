@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -181,8 +182,7 @@ def prepare_teardown(item: pytest.Function) -> None:
         vars(item)["_explicit_tearDown"] = None
 
 
-def twin_of_item(item: pytest.Function, parameters: Mapping[str, object]) -> pytest.Function:
-    """A second item for a test that is being set up. It has the fixtures that are made so far."""
+def _copy_of(item: pytest.Function, parameters: Mapping[str, object]) -> pytest.Function:
     twin = copy.copy(item)
     twin.stash = pytest.Stash()
     twin.stash._storage.update(item.stash._storage)
@@ -190,6 +190,31 @@ def twin_of_item(item: pytest.Function, parameters: Mapping[str, object]) -> pyt
     forget_instance(twin)
     vars(twin).pop("_excinfo", None)
     renew_request(twin, parameters)
+    return twin
+
+
+def another_item(item: pytest.Function, parameters: Mapping[str, object]) -> pytest.Function:
+    """A second item for a test that has not been set up."""
+    twin = _copy_of(item, parameters)
+    if item.instance is not None:
+        vars(twin)["_obj"] = None  # so that it is bound to the twin's own instance
+    return twin
+
+
+@contextlib.contextmanager
+def set_aside(item: pytest.Item, other: pytest.Item) -> Iterator[None]:
+    """Hide from pytest what is set up for one test alone, so that it will set up another."""
+    stack, common = item.session._setupstate.stack, other.listchain()
+    hidden = {node: stack.pop(node) for node in list(stack) if node not in common}
+    try:
+        yield
+    finally:
+        stack.update(hidden)
+
+
+def twin_of_item(item: pytest.Function, parameters: Mapping[str, object]) -> pytest.Function:
+    """A second item for a test that is being set up. It has the fixtures that are made so far."""
+    twin = _copy_of(item, parameters)
     twin.funcargs.update(item.funcargs)
     twin._request._fixture_defs.update(item._request._fixture_defs)
     item.session._setupstate.stack[twin] = ([], None)  # pytest's teardown takes it off again

@@ -256,3 +256,8 @@ def choose_basetemp(config: Any, choose: Callable[[Callable[[], Path]], Path]) -
         return path
 
     factory.getbasetemp = getbasetemp
+
+
+def basetemp_of(config: Any) -> Path:
+    path: Path = config._tmp_path_factory.getbasetemp()
+    return path

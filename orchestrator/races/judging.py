@@ -1,0 +1,154 @@
+"""Decide whether a trial that went wrong shows a race, and whose, by repeats and controls."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from orchestrator.protocol.outcomes import RaceKind, RaceOwner
+from orchestrator.protocol.trials import Outcome, Stop, Trial, label
+
+_SURE_PATIENCE = 0.25  # seconds more, so that a repeat never takes a slow thread for a blocked one
+_FATAL = re.compile(r"^(Fatal Python error|Windows fatal exception): (.*)", re.MULTILINE)
+_FRAME = re.compile(r'^ +File "(.+?)", line (\d+) in (\S+)', re.MULTILINE)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Suspect(NamedTuple):
+    """A trial that went wrong, and what the surveys say about it."""
+
+    trial: Trial
+    outcome: Outcome
+    kind: RaceKind
+    survey: Outcome  # of its test
+    state: Sequence[str]  # that is touched where the thread was held
+    root: str
+
+    @property
+    def frames(self) -> list[Place]:
+        """Where the thread was held, or where sharing went wrong, from the inside out."""
+        if "held" in self.outcome:
+            return [Place(*frame[:3]) for frame in self.outcome["held"]["stack"]]
+        if "raised_at" in self.outcome:
+            return [Place(*self.outcome["raised_at"])]
+        stacks = self.outcome.get("stacks", "").rpartition("Current thread 0x")[2]
+        found = (
+            Place(label(path, self.root), int(n), name) for path, n, name in _FRAME.findall(stacks)
+        )
+        known = {*self.survey["zones"], *(file for file, *_ in self.outcome.get("statements", ()))}
+        return [place for place in found if place.file in known]
+
+    @property
+    def statements(self) -> list[int]:
+        """The statements that a thread was in as it went wrong, or else all that were running."""
+        places = {place[:2] for place in self.frames}
+        running = self.outcome.get("running", [])
+        found = [n for n in running if tuple(self.outcome["statements"][n][:2]) in places]
+        return found or running
+
+    @property
+    def place(self) -> Place:
+        if self.trial.method == "pause" or "raised_at" in self.outcome:
+            return self.frames[0]
+        # Corrupt memory crashes anywhere, so the place is the module whose objects were shared.
+        file, line, module, _ = self.outcome["statements"][self.statements[0]]
+        return Place(*(self.frames[0][:2] if self.frames else (file, line)), module)
+
+    @property
+    def is_in_library(self) -> bool:
+        return self.trial.method == "share" or self.survey["zones"].get(self.place.file) != "suite"
+
+
+class Verdict(NamedTuple):
+    """Whose race it is, and the trial that shows it best."""
+
+    owner: RaceOwner
+    suspect: Suspect
+    state: Sequence[str]
+
+
+def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
+    if "void" in outcome:
+        return None
+    if "report" in outcome:
+        return "sanitizer"
+    if "error" in outcome:
+        return "crash" if trial.method == "share" else "interleaving"
+    if outcome.get("ended"):
+        return None
+    stacks = outcome.get("stacks", "")
+    return "crash" if _FATAL.search(stacks) else "deadlock" if "Timeout (" in stacks else None
+
+
+def error_of(outcome: Outcome) -> str:
+    fatal = _FATAL.search(outcome.get("stacks", ""))
+    return outcome.get("error") or (fatal[2] if fatal else "all threads wait, and use no CPU")
+
+
+def checks(suspect: Suspect) -> dict[str, Trial]:
+    """The trials that `judge` needs, by name."""
+    trial, outcome = suspect.trial, suspect.outcome
+    if trial.method == "share":
+        found = {}
+        for only in (suspect.statements, outcome["running"], trial.only):
+            longer = trial._replace(only=tuple(only), seconds=1)
+            found[f"again {longer.only}"] = longer
+            found[f"control {longer.only}"] = longer._replace(threads=1, seconds=1.5)
+        return found
+    trial = trial._replace(patience=max(_SURE_PATIENCE, trial.patience))
+    found = {"again": trial, "once more": trial}
+    found["in order"] = trial._replace(until=Stop("start"), wait=outcome.get("held_for", 0))
+    found["in reverse"] = trial._replace(hold=Stop("start"), until=Stop("end"))
+    if suspect.is_in_library:
+        # The same meeting, but with each call into the library whole.
+        call, until = outcome["held"]["call"], trial.until
+        if "other_held" in outcome:
+            until = Stop("return", nth=outcome["other_held"]["call"])
+        elif until.at != "end":
+            until = until._replace(at="after")
+        found["before the call"] = trial._replace(hold=Stop("call", nth=call), until=until)
+        found["after the call"] = trial._replace(hold=Stop("return", nth=call), until=until)
+    return found
+
+
+def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
+    """None if it is no race: one thread shows it too, or the order of whole tests does."""
+    trials = checks(suspect)
+    shown = {name: symptom(trials[name], outcome) for name, outcome in outcomes.items()}
+
+    def is_clean(name: str) -> bool:
+        # Statements that have become too slow to finish have still had their time.
+        return not shown[name] and ("void" not in outcomes[name] or "running" in outcomes[name])
+
+    if suspect.trial.method == "share":
+        repeats = [name for name in trials if name.startswith("again")]
+        for name in repeats:
+            is_same = shown[name] == suspect.kind and "running" in outcomes[name]
+            if is_same and is_clean(name.replace("again", "control")):
+                return Verdict(
+                    "library", suspect._replace(trial=trials[name], outcome=outcomes[name]), ()
+                )
+        has_clean_controls = all(is_clean(name.replace("again", "control")) for name in repeats)
+        return Verdict("unknown", suspect, ()) if has_clean_controls else None
+    if not (is_clean("in order") and is_clean("in reverse")):
+        return None
+    suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
+    if not shown["again"] == shown["once more"] == suspect.kind:
+        return Verdict("unknown", suspect, suspect.state)
+    changes = [*suspect.outcome["held"]["changes"]]
+    changes += suspect.outcome["other_held"]["changes"] if "other_held" in suspect.outcome else []
+    is_outside = not suspect.is_in_library or shown["before the call"] or shown["after the call"]
+    if not is_outside and set(changes).isdisjoint(survey["changes"]):
+        return Verdict("library", suspect, [*dict.fromkeys([*changes, *suspect.state])])
+    written = [state for *_, deed, state in survey["touches"] if deed == "writes"]
+    written = [*dict.fromkeys([*suspect.state, *written])]
+    own = [state for state in written if state in survey["suites_own"]]
+    if own and not (changes and survey["changes"]):
+        return Verdict("test", suspect, own[:1])
+    return Verdict("process", suspect, survey["changes"] or survey["files"][:1] or written[:1])

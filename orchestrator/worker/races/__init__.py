@@ -1,0 +1,1 @@
+"""The trials of `orchestrator races`, inside a cell."""

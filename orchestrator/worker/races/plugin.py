@@ -1,0 +1,193 @@
+"""Carry out a plan of trials as the worker starts, each in a fork where that is safe."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import json
+import os
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ...protocol.ids import module_of
+from ...protocol.messages import bounded
+from ...protocol.trials import Held, Outcome, Plan, Trial, trial_from
+from ...protocol.unpatched import Real
+from ..collect.collection import Collection
+from ..compat.pytest_internals import basetemp_of, recording_warnings
+from ..cuda import driver
+from ..health.sanitizer import SanitizerWatch
+from ..link import Link
+from ..results import error_text, without_colours
+from .guard import Guard
+from .idling import FIXTURE_SECONDS, end_after
+from .pair import Pair
+from .pausing import Pauser, Tracer
+from .sharing import Sharing
+from .survey import Surveyor
+from .zones import Zones
+
+_SURVEY_SECONDS = 20
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+
+
+class Trials:
+    """Runs before the worker's loop, which then has nothing left to do."""
+
+    def __init__(self, link: Link, collection: Collection, plan: Plan) -> None:
+        self._link, self._collection, self._plan = link, collection, plan
+        self._items: dict[str, Any] = {}
+        self._old: set[int] = set()  # objects that were there before any test
+        self._never_left = contextlib.ExitStack()  # or the worker would report a trial's warnings
+        self._outcome = -1  # the descriptor of the running trial's file
+
+    def _note(self, outcome: Outcome) -> None:
+        Real.write(self._outcome, f"{json.dumps(outcome)}\n".encode())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:  # only a subtest is reported here
+            self._note({"error": "a subtest failed", "details": bounded(report.longreprtext)})
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        plan, worker = self._plan, self._link.config
+        trials = {name: trial_from(fields) for name, fields in plan["trials"].items()}
+        tests = (test for trial in trials.values() for test in (trial.test, trial.other) if test)
+        for module in dict.fromkeys(map(module_of, tests)):
+            self._items.update(self._collection.load(session, module))
+        zones = Zones(session.config, self._collection.paths, worker["root"])
+        basetemp = basetemp_of(session.config)
+        gc.unfreeze()
+        objects = gc.get_objects()
+        self._old = {*map(id, objects), *map(id, gc.get_referents(*objects))}
+        del objects
+        gc.freeze()
+        end = Real.clock() + plan["seconds"]
+        for name, trial in trials.items():
+            path = os.path.join(plan["folder"], name)
+            if os.path.exists(path):  # this worker replaces one that the trial took down
+                continue
+            self._link.begin("start-up")
+            began, may_fork = Real.clock(), plan["may_fork"] and _can_fork()
+            self._outcome = os.open(path, _APPEND)
+            self._note({"forked": may_fork})
+            if may_fork and (child := os.fork()):
+                os.waitpid(child, 0)
+            else:
+                _send_crashes_to(f"{path}.stacks")
+                try:
+                    self._try(trial, zones, Guard(worker["root"], basetemp))
+                except BaseException:
+                    self._note({"void": traceback.format_exc(limit=-1).strip()})
+                self._note({"ended": True})
+                if may_fork:
+                    Real.exit(0)
+            self._finish(began)
+            if not may_fork:
+                self._link.emit({"e": "abort", "kind": "failed", "message": "", "details": ""})
+                Real.exit(0)
+            if Real.clock() > end:
+                break
+        return (yield)
+
+    def _finish(self, began: float) -> None:
+        worker = self._link.config
+        watch = worker["sanitizer"] != "none" and SanitizerWatch(
+            worker["sanitizer"], worker["files"]
+        )
+        if watch and (report := watch.new_report()):
+            self._note({"error": report.headline, "report": report.text})
+        self._note({"seconds": Real.clock() - began})
+        os.close(self._outcome)
+
+    def _try(self, trial: Trial, zones: Zones, guard: Guard) -> None:
+        items = [self._items.get(test) for test in (trial.test, trial.other or trial.test)]
+        first, second = items
+        if not (isinstance(first, pytest.Function) and isinstance(second, pytest.Function)):
+            return self._note({"void": "it is not a test function that each worker finds"})
+        if first.get_closest_marker("thread_unsafe") or second.get_closest_marker("thread_unsafe"):
+            return self._note({"void": "it is marked thread_unsafe"})
+        random.seed(0)
+        self._never_left.enter_context(recording_warnings(first.config, "runtest", first))
+        if trial.method == "share":
+            Sharing(trial, zones, guard, self._note).run(first)
+            gc.collect()
+            return None
+        guard.level = "watching" if trial.method == "pause" else "off"
+        pair = Pair(first, second)
+        try:
+            with pair.set_up():
+                run = self._pause if trial.method == "pause" else self._survey
+                if failure := run(trial, zones, pair):
+                    self._note_failure(zones, *failure)
+        except BaseException as error:
+            self._note({"void": f"its set-up ends in {error_text(error).splitlines()[0]}"})
+        self._note({"files": guard.written[:10]})
+        if guard.refused:
+            self._note({"void": f"{guard.refused} was refused"})
+        return None
+
+    def _note_failure(self, zones: Zones, item: pytest.Item, error: BaseException) -> None:
+        line = error_text(error).splitlines()[0][:300]
+        if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
+            self._note({"void": line})
+            return
+        *_, (frame, number) = traceback.walk_tb(error.__traceback__)
+        code = frame.f_code
+        self._note({"raised_at": (zones.label(code.co_filename), number, code.co_name)})
+        item.config.option.tbstyle = "short"
+        details = str(item.repr_failure(pytest.ExceptionInfo.from_exception(error)))
+        self._note({"error": without_colours(line), "details": bounded(without_colours(details))})
+
+    def _survey(self, trial: Trial, zones: Zones, pair: Pair) -> Any:
+        surveyor = Surveyor(zones, pair, self._old)
+        tracers = surveyor, Tracer(zones, pair.turns, 1)
+        failure = pair.run(tracers, _SURVEY_SECONDS, _SURVEY_SECONDS, self._note)
+        self._note(surveyor.findings())
+        self._note({"longest_wait": pair.longest_wait, "has_native_code": zones.has_native_code})
+        return failure
+
+    def _pause(self, trial: Trial, zones: Zones, pair: Pair) -> Any:
+        turns = pair.turns
+
+        def hold_first(held: Held) -> None:
+            self._note({"held": held})
+            if trial.until.at != "start":
+                turns.pass_on(0)
+            end = Real.clock() + trial.wait
+            while Real.clock() < end:  # a sleep would pass for being blocked
+                turns.step(0)
+
+        def hold_second(held: Held) -> None:
+            self._note({"other_held": held})
+            turns.pass_on(1)
+
+        turns.holder = int(trial.hold.at == "start")
+        first = Pauser(zones, turns, 0, trial.hold, hold_first)
+        tracers = first, Pauser(zones, turns, 1, trial.until, hold_second)
+        failure = pair.run(tracers, trial.patience, 3 * trial.patience + trial.seconds, self._note)
+        self._note({"held_for": first.held_for})
+        return failure
+
+
+def _can_fork() -> bool:
+    return sys.platform == "linux" and threading.active_count() == 1 and not driver.initialised()
+
+
+def _send_crashes_to(path: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(os.open(path, _APPEND), 2)
+    faulthandler.enable(2)
+    end_after(FIXTURE_SECONDS)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,0 +1,396 @@
+"""`orchestrator races` on planted races, and on code that only looks racy."""
+
+import json
+import shlex
+
+import pytest
+from compiling import shared_library
+from harness import CELL, FREE_THREADED, interrupt, linux_only
+
+LIBRARY = """
+    import threading, time
+    _cache, _guarded, _lock = {}, {}, threading.Lock()
+    _scale = _mode = None
+
+    def cached(key):
+        if key not in _cache:
+            _cache[key] = object()
+        return _cache[key]
+
+    def guarded(key):
+        with _lock:
+            if key not in _guarded:
+                time.sleep(0.02)
+                _guarded[key] = object()
+            return _guarded[key]
+
+    def scaled(number, scale):
+        global _scale
+        _scale = scale
+        return number * _scale
+
+    def set_mode(mode):
+        global _mode
+        _mode = mode
+
+    def mode():
+        return _mode
+"""
+TESTS = """
+    import os, unittest, helper, mylib, pytest
+    SEEN, RUNS = [], []
+
+    def test_cached(): assert mylib.cached("a") is mylib.cached("a")
+
+    class TestAgain(unittest.TestCase):
+        def test_cached(self): self.assertIs(mylib.cached("b"), mylib.cached("b"))
+
+    def test_guarded(tmp_path):
+        (tmp_path / "own").mkdir()
+        assert mylib.guarded("a") is mylib.guarded("a")
+
+    @pytest.mark.parametrize("scale", [2, 3])
+    def test_scaled(scale): assert mylib.scaled(5, scale) == 5 * scale
+
+    def test_global():
+        SEEN.append(1)
+        assert len(SEEN) == 1
+        SEEN.clear()
+
+    def test_setting():
+        mylib.set_mode("fast")
+        assert mylib.mode() == "fast"
+        mylib.set_mode(None)
+
+    def test_variable():
+        with helper.zone("UTC"):
+            assert os.environ["ZONE"] == "UTC"
+
+    def test_only_once():
+        RUNS.append(1)
+        assert len(RUNS) == 1
+"""
+HELPER = """
+    import contextlib, os
+    @contextlib.contextmanager
+    def zone(name):
+        os.environ["ZONE"] = name
+        yield
+        os.environ.pop("ZONE", None)
+"""
+ON_PATH = 'pytest-args = ["-o", "pythonpath=."]\n'
+
+
+def races(project, *args, code=1, **options):
+    result = project.reporting("races", "--json", *args, **options).expect(code)
+    return result, json.loads(result.stdout.splitlines()[-1])
+
+
+def line_of(text, source):
+    return next(n for n, line in enumerate(text.split("\n"), 1) if source in line)
+
+
+@pytest.fixture
+def planted(project):
+    project.write("mylib.py", LIBRARY)
+    project.write("tests/test_a.py", TESTS)
+    project.write("tests/helper.py", HELPER)
+    return project
+
+
+@pytest.mark.parametrize("python", ["3.10", FREE_THREADED])
+def test_each_race_is_found_once_with_its_owner_and_shown_in_every_report(planted, python):
+    planted.matrix(ON_PATH, python)
+    result, found = races(planted, env={"GITHUB_ACTIONS": "true"})
+    line = line_of(LIBRARY, "_cache[key] = object()")
+    library = {
+        race["test"].split("::")[-1][:11]: race for race in found if race["owner"] == "library"
+    }
+    assert len(found) == 5
+    assert library.keys() == {"test_cached", "test_scaled"}
+    cached = library["test_cached"]
+    assert (cached["kind"], cached["file"], cached["line"]) == ("interleaving", "mylib.py", line)
+    assert library["test_scaled"]["line"] == line_of(LIBRARY, "return number * _scale")
+    titles = {
+        test["race"]["test"]: test["message"] for test in result.cell["tests"] if "race" in test
+    }
+    assert titles["tests/test_a.py::test_global"].startswith("the test's own race")
+    assert titles["tests/test_a.py::test_global"].endswith("on test_a.SEEN")
+    assert titles["tests/test_a.py::test_setting"].startswith("the process's race")
+    assert titles["tests/test_a.py::test_setting"].endswith("on mylib._mode")
+    assert titles["tests/test_a.py::test_variable"].endswith("on os.environ['ZONE']")
+
+    assert "it fails when it is merely run twice" in result.tests["test_only_once"]["message"]
+    assert "of the library that they reach (100%)" in result.stderr
+    assert f"mylib.py:{line} in cached: _cache[key] = object()" in result.stderr
+    assert f"::error file=mylib.py,line={line}," in result.stdout
+    assert len(result.junit.findall(".//failure")) == 2
+    assert "race in cached of mylib.py, on mylib._cache" in result.junit.find(".//failure").get(
+        "message"
+    )
+    assert "--replay=" in (result.out / "report.html").read_text()
+    assert "has a command of its own" in planted.cli("repro", result.out).expect(2).stderr
+
+    command = shlex.split(cached["command"])[1:]
+    for _ in range(2):
+        assert "race in cached of mylib.py" in planted.cli(*command).expect(1).stderr
+    planted.write(
+        "mylib.py", LIBRARY.replace("_cache[key] = object()", "_cache.setdefault(key, object())")
+    )
+    planted.cli(*command).expect(0)
+    planted.write("mylib.py", "\n" * 50 + LIBRARY.replace("\n    ", "\n"))
+    assert "no longer comes to the place" in planted.cli(*command).expect(3).stderr
+
+
+def test_a_known_race_is_green_until_a_new_one_comes(planted):
+    planted.matrix(ON_PATH + '[[xfail]]\nerror = "on mylib._cache"\nreason = "a ticket"')
+    result, [known] = races(planted, "--", "-k", "test_cached", code=0)
+    assert known["owner"] == "library"
+    assert "known failure: a ticket" in result.stderr
+    races(planted, "--", "-k", "test_cached or test_scaled")
+
+
+def test_a_group_with_one_thread_is_tried_only_by_name(planted):
+    planted.matrix(ON_PATH + '[groups.serial]\npaths = "tests/test_a.py::*cached"\nthreads = 1')
+    result, found = races(planted, "--", "-k", "cached or guarded", code=0)
+    assert (found, list(result.tests)) == ([], ["test_guarded"])
+    races(planted, f"{CELL}-serial")
+    assert "no test could be tried" in races(planted, "--", "-k", "only_once", code=3)[0].stderr
+    assert "is not a trial" in planted.cli("races", "--replay={").expect(2).stderr
+
+
+def test_where_a_fork_is_unsafe_each_trial_has_a_fresh_worker(planted):
+    planted.matrix(ON_PATH)
+    planted.write(
+        "conftest.py",
+        """
+        import os, threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        os.register_at_fork(before=lambda: open("forked", "w").close())
+        """,
+    )
+    _, [race] = races(planted, "--test=tests/test_a.py::test_cached")
+    assert race["line"] == line_of(LIBRARY, "_cache[key] = object()")
+    assert not (planted.root / "forked").exists()
+
+
+def test_a_deadlock_is_told_from_a_slow_call(project):
+    project.matrix(ON_PATH)
+    project.write(
+        "mylib.py",
+        """
+        import threading, time
+        A, B = threading.Lock(), threading.Lock()
+        def both(first, second):
+            with first:
+                with second:
+                    return True
+        def slow():
+            with A:
+                time.sleep(1.2)
+        """,
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import mylib, pytest
+        @pytest.mark.parametrize("locks", ["AB", "BA"])
+        def test_both(locks): assert mylib.both(*(getattr(mylib, name) for name in locks))
+        def test_slow(): mylib.slow()
+        """,
+    )
+    _, [race] = races(project, "--budget=8")
+    assert (race["kind"], race["owner"], race["line"]) == ("deadlock", "library", 6)
+
+
+BUFFER = """
+    #include <stdlib.h>
+    #include <unistd.h>
+    void use(volatile int *is_busy) { if ((*is_busy)++) abort(); usleep(200); (*is_busy)--; }
+"""
+
+
+@linux_only
+def test_sharing_counts_only_what_one_thread_does_not_show_and_repeats_no_write(project):
+    project.matrix(ON_PATH, FREE_THREADED)
+    shared_library(project.write("buffer.c", BUFFER), project.root / "buffer.so")
+    project.write(
+        "native.py",
+        """
+        import ctypes, os
+        use = ctypes.CDLL(os.path.abspath("buffer.so")).use
+        class Buffer:
+            def __init__(self): self.is_busy = ctypes.c_int()
+            def use(self): use(ctypes.byref(self.is_busy))
+        """,
+    )
+    project.write(
+        "brittle.py",
+        """
+        import os
+        class Handle:
+            is_closed = False
+            def close(self):
+                if self.is_closed: os.abort()
+                self.is_closed = True
+        """,
+    )
+    project.write(
+        "pure.py",
+        """
+        import os
+        LOG = os.path.abspath("log")
+        class Pair:
+            left = right = 0
+            def step(self):
+                self.left += 1
+                self.right += 1
+                assert self.left == self.right
+            def save(self):
+                with open(LOG, "a") as file: file.write("x" if self.left == 1 else "repeated")
+        """,
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import brittle, native, pure
+        def test_native():
+            buffer = native.Buffer()
+            buffer.use()
+        def test_brittle():
+            handle = brittle.Handle()
+            handle.close()
+        def test_pure():
+            pair = pure.Pair()
+            pair.step()
+            pair.save()
+        """,
+    )
+    result, found = races(project, "--budget=8")
+    assert {(race["kind"], race["owner"], race["file"]) for race in found} == {
+        ("crash", "library", "native.py"),
+        ("crash", "library", "pure.py"),
+    }
+    assert "tests/test_a.py:5: buffer.use()" in result.stderr
+    assert "Fatal Python error: Aborted" in result.stderr
+    assert set((project.root / "log").read_text()) == {"x"}
+
+
+def test_a_test_whose_folder_is_changed_under_it_deletes_nothing_of_the_projects(project):
+    project.matrix()
+    project.write("data/precious.txt", "kept")
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, pathlib, shutil
+        HOME = os.getcwd()
+        def test_cleans_up(tmp_path):
+            os.chdir(tmp_path)
+            pathlib.Path("data").mkdir(exist_ok=True)
+            shutil.rmtree("data")
+            os.chdir(HOME)
+        """,
+    )
+    result, _ = races(project, code=0)
+    assert result.cell["search"]["pauses"] > 4
+    assert (project.root / "data/precious.txt").read_text() == "kept"
+
+
+def test_an_interrupt_keeps_what_was_found(planted):
+    planted.matrix(ON_PATH)
+    planted.write("tests/test_b.py", "".join(f"def test_{n}(): pass\n" for n in range(2000)))
+    planted.write(
+        "tests/test_a.py",
+        "import mylib\n"
+        + "".join(
+            f"def test_{n}(): assert mylib.cached(1) is mylib.cached(1)\n" for n in range(2000)
+        ),
+    )
+    process, out = planted.start(command="races")
+    assert any("FOUND race in cached" in line for line in process.stderr)
+    interrupt(process)
+    assert "failed" in [
+        test["outcome"] for test in planted.finish(process, out).expect(130).cell["tests"]
+    ]
+
+
+def test_triage_says_whose_race_it_is_and_sets_each_aside_by_its_cause(project):
+    project.matrix(ON_PATH, FREE_THREADED)
+    slow = LIBRARY.replace("_cache[key] = object()", "_cache[key] = time.sleep(0.05) or object()")
+    project.write("mylib.py", slow)
+    project.write("tests/helper.py", HELPER)
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, time, helper, mylib, pytest
+        @pytest.fixture(scope="session")
+        def inbox(): return []
+        def take_turn(inbox):
+            inbox.append(1)
+            time.sleep(0.05)
+            assert inbox == [inbox.pop()][:0]
+        def test_first(inbox): take_turn(inbox)
+        def test_second(inbox): take_turn(inbox)
+        def test_cached(thread_index):
+            time.sleep(0.01 * thread_index)
+            first = mylib.cached("a")
+            time.sleep(0.1)
+            assert first is mylib.cached("a")
+        def test_variable(thread_index):
+            with helper.zone(str(thread_index)):
+                time.sleep(0.05)
+                assert os.environ.get("ZONE") == str(thread_index)
+        """
+        + "".join(f"def test_fine_{n}(): pass\n        " for n in range(20)),
+    )
+    out = project.run().expect(1).out
+    result = project.cli("triage", out, "--apply", "--json", "--budget=80").expect(1)
+    found = {finding["test"].partition("::")[2]: finding for finding in json.loads(result.stdout)}
+    assert {name: finding["owner"] for name, finding in found.items()} == {
+        "test_first": "test",
+        "test_second": "test",
+        "test_cached": "library",
+        "test_variable": "process",
+    }
+    line = line_of(slow, "_cache[key] =")
+    assert (found["test_cached"]["file"], found["test_cached"]["line"]) == ("mylib.py", line)
+    written = (project.root / "matrices/m.toml").read_text()
+    assert f'test_cached", # the library races at mylib.py:{line}, on mylib._cache' in written
+    assert '"inbox", # 2 of its 2 tests race; the copies share the fixture inbox' in written
+    assert "# the copies share os.environ['ZONE'], of the whole process" in written
+    after = project.run().expect(0)
+    assert after.tests["test_cached"]["group"] == "library-races"
+    assert "known races of the library: 1 test set aside" in after.stderr
+
+
+def test_triage_does_not_hide_a_crash_behind_per_thread_fixtures(project):
+    project.matrix(python=FREE_THREADED)
+    project.write(
+        "test_a.py",
+        """
+        import os, time, pytest
+        @pytest.fixture
+        def handle(): return []
+        def test_shared(handle):
+            handle.append(1)
+            time.sleep(0.05)
+            if len(handle) > 1: os.abort()
+            handle.clear()
+        """,
+    )
+    project.cli("triage", project.run().expect(1).out, "--apply", "--budget=40").expect(1)
+    written = (project.root / "matrices/m.toml").read_text()
+    assert "per-thread" not in written
+    assert "[groups.library-races]" in written
+    assert "# CRASHES with copies" in written
+
+
+def test_an_entry_is_needed_as_long_as_pausing_shows_its_race(planted):
+    paths = ["tests/test_a.py::test_cached", "tests/test_a.py::test_guarded"]
+    groups = f"[groups.serial]\npaths = {json.dumps(paths)}\nthreads = 1"
+    planted.matrix(ON_PATH + groups)
+    late = 'test_cached(thread_index): __import__("time").sleep(thread_index / 10); assert'
+    planted.write("tests/test_a.py", TESTS.replace("test_cached(): assert", late))
+    said = planted.run("--group=serial", "--threads=2").expect(0).stderr
+    assert f"still needed      paths: {paths[0]} (pausing shows it: race in cached" in said
+    assert f"no longer needed  paths: {paths[1]}" in said
