@@ -77,6 +77,7 @@ class Outcome(TypedDict, total=False):
     seconds: float
     ended: bool
     forked: bool
+    signal: str  # that ended its fork
     void: str  # why it says nothing
     error: str  # one line
     details: str

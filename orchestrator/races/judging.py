@@ -83,12 +83,16 @@ def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
     if outcome.get("ended"):
         return None
     stacks = outcome.get("stacks", "")
-    return "crash" if _FATAL.search(stacks) else "deadlock" if "Timeout (" in stacks else None
+    if "Timeout (" in stacks:  # from faulthandler, which may itself crash as it reads the stacks
+        return "deadlock"
+    return "crash" if "signal" in outcome or _FATAL.search(stacks) else None
 
 
 def error_of(outcome: Outcome) -> str:
     fatal = _FATAL.search(outcome.get("stacks", ""))
-    return outcome.get("error") or (fatal[2] if fatal else "all threads wait, and use no CPU")
+    return outcome.get("error") or (
+        fatal[2] if fatal else outcome.get("signal", "no thread gets any further")
+    )
 
 
 def checks(suspect: Suspect) -> dict[str, Trial]:

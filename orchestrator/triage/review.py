@@ -37,8 +37,8 @@ def review(record: Record, cells: Iterable[Cell], runner: TrialRunner) -> Iterat
         if any(test["threads"] > 1 for tests in entries.values() for test in tests):
             verdicts = {entry: _verdict(tests, is_partial) for entry, tests in entries.items()}
             passing = {entry: tests for entry, tests in entries.items() if not verdicts[entry][0]}
-            for cell in homes[name]:
-                own = {test["id"] for test in cell["tests"] if _passed_with_copies(test)}
+            for home in homes[name]:
+                own = {test["id"] for test in home["tests"] if _passed_with_copies(test)}
                 ids = {
                     entry: [test["id"] for test in passing[entry] if test["id"] in own]
                     for entry in passing
@@ -47,7 +47,7 @@ def review(record: Record, cells: Iterable[Cell], runner: TrialRunner) -> Iterat
                 if tried := list(dict.fromkeys(test for some in ids.values() for test in some)):
                     yield f"pausing the copies of {counted(len(tried), 'test')} of group {name}"
                     hunt = runner.pause_copies(
-                        cell, name, tried, _PAUSING_SECONDS / len(homes[name])
+                        home, name, tried, _PAUSING_SECONDS / len(homes[name])
                     )
                     for entry in ids:
                         verdicts[entry] = _after_pausing(ids[entry], hunt) or verdicts[entry]

@@ -18,7 +18,7 @@ from ..compat import run_parallel
 from ..cuda import driver
 from ..threads.pool import Pool
 from ..threads.sharing import can_be_per_thread, own_parameters
-from .idling import DEADLOCK_SECONDS, Idleness, Note, end_in_deadlock, polls
+from .monitor import DEADLOCK_SECONDS, Idleness, Monitor
 
 __tracebackhide__ = True
 
@@ -107,7 +107,7 @@ class Pair:
             self._in_thread(index, hook)
 
     def run(
-        self, tracers: Sequence[Any], patience: float, seconds: float, note: Note
+        self, tracers: Sequence[Any], patience: float, seconds: float, monitor: Monitor
     ) -> tuple[pytest.Item, BaseException] | None:
         """Call both tests, and return the first that failed. A blocked one passes its turn on."""
         turns, failures = self.turns, []
@@ -126,15 +126,16 @@ class Pair:
                 turns.is_done[index] = True
                 turns.pass_on(index)
 
+        monitor.take_output()
         for index in range(2):
             self._pool.submit(index, functools.partial(run_traced, index))
         of_holder, of_both = Idleness(), Idleness()
-        for _ in polls(seconds, lambda: all(turns.is_done), note):
+        for _ in monitor.polls(seconds, lambda: all(turns.is_done)):
             holder, steps = turns.holder, tuple(turns.steps)
             idle = of_holder.seconds((holder, steps), threads[holder : holder + 1])
             self.longest_wait = max(self.longest_wait, idle)
             if of_both.seconds(steps, threads) > 2 * patience + DEADLOCK_SECONDS:
-                end_in_deadlock()
+                monitor.end_in_deadlock()
             if idle > patience:
                 turns.pass_on(holder)
         return failures[0] if failures else None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import gc
-import json
 import os
 import random
+import signal
 import sys
 import threading
 import traceback
@@ -18,7 +17,7 @@ import pytest
 
 from ...protocol.ids import module_of
 from ...protocol.messages import bounded
-from ...protocol.trials import Held, Outcome, Plan, Trial, trial_from
+from ...protocol.trials import Held, Plan, Trial, trial_from
 from ...protocol.unpatched import Real
 from ..collect.collection import Collection
 from ..compat.pytest_internals import basetemp_of, recording_warnings
@@ -27,7 +26,7 @@ from ..health.sanitizer import SanitizerWatch
 from ..link import Link
 from ..results import error_text, without_colours
 from .guard import Guard
-from .idling import FIXTURE_SECONDS, end_after
+from .monitor import Monitor
 from .pair import Pair
 from .pausing import Pauser, Tracer
 from .sharing import Sharing
@@ -35,7 +34,6 @@ from .survey import Surveyor
 from .zones import Zones
 
 _SURVEY_SECONDS = 20
-_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
 class Trials:
@@ -46,15 +44,14 @@ class Trials:
         self._items: dict[str, Any] = {}
         self._old: set[int] = set()  # objects that were there before any test
         self._never_left = contextlib.ExitStack()  # or the worker would report a trial's warnings
-        self._outcome = -1  # the descriptor of the running trial's file
-
-    def _note(self, outcome: Outcome) -> None:
-        Real.write(self._outcome, f"{json.dumps(outcome)}\n".encode())
+        self._monitor: Monitor  # of the running trial
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:  # only a subtest is reported here
-            self._note({"error": "a subtest failed", "details": bounded(report.longreprtext)})
+            self._monitor.note(
+                {"error": "a subtest failed", "details": bounded(report.longreprtext)}
+            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -77,17 +74,19 @@ class Trials:
                 continue
             self._link.begin("start-up")
             began, may_fork = Real.clock(), plan["may_fork"] and _can_fork()
-            self._outcome = os.open(path, _APPEND)
-            self._note({"forked": may_fork})
-            if may_fork and (child := os.fork()):
-                os.waitpid(child, 0)
+            self._monitor = Monitor(path)
+            self._monitor.note({"forked": may_fork})
+            if sys.platform == "linux" and may_fork and (child := os.fork()):
+                status = os.waitpid(child, 0)[1]
+                if os.WIFSIGNALED(status) and os.WTERMSIG(status) != signal.SIGKILL:
+                    self._monitor.note({"signal": signal.Signals(os.WTERMSIG(status)).name})
             else:
-                _send_crashes_to(f"{path}.stacks")
+                self._monitor.begin()
                 try:
                     self._try(trial, zones, Guard(worker["root"], basetemp))
                 except BaseException:
-                    self._note({"void": traceback.format_exc(limit=-1).strip()})
-                self._note({"ended": True})
+                    self._monitor.note({"void": traceback.format_exc(limit=-1).strip()})
+                self._monitor.note({"ended": True})
                 if may_fork:
                     Real.exit(0)
             self._finish(began)
@@ -104,21 +103,21 @@ class Trials:
             worker["sanitizer"], worker["files"]
         )
         if watch and (report := watch.new_report()):
-            self._note({"error": report.headline, "report": report.text})
-        self._note({"seconds": Real.clock() - began})
-        os.close(self._outcome)
+            self._monitor.note({"error": report.headline, "report": report.text})
+        self._monitor.note({"seconds": Real.clock() - began})
+        self._monitor.close()
 
     def _try(self, trial: Trial, zones: Zones, guard: Guard) -> None:
         items = [self._items.get(test) for test in (trial.test, trial.other or trial.test)]
         first, second = items
         if not (isinstance(first, pytest.Function) and isinstance(second, pytest.Function)):
-            return self._note({"void": "it is not a test function that each worker finds"})
+            return self._monitor.note({"void": "it is not a test function that each worker finds"})
         if first.get_closest_marker("thread_unsafe") or second.get_closest_marker("thread_unsafe"):
-            return self._note({"void": "it is marked thread_unsafe"})
+            return self._monitor.note({"void": "it is marked thread_unsafe"})
         random.seed(0)
         self._never_left.enter_context(recording_warnings(first.config, "runtest", first))
         if trial.method == "share":
-            Sharing(trial, zones, guard, self._note).run(first)
+            Sharing(trial, zones, guard, self._monitor).run(first)
             gc.collect()
             return None
         guard.level = "watching" if trial.method == "pause" else "off"
@@ -129,37 +128,41 @@ class Trials:
                 if failure := run(trial, zones, pair):
                     self._note_failure(zones, *failure)
         except BaseException as error:
-            self._note({"void": f"its set-up ends in {error_text(error).splitlines()[0]}"})
-        self._note({"files": guard.written[:10]})
+            self._monitor.note({"void": f"its set-up ends in {error_text(error).splitlines()[0]}"})
+        self._monitor.note({"files": guard.written[:10]})
         if guard.refused:
-            self._note({"void": f"{guard.refused} was refused"})
+            self._monitor.note({"void": f"{guard.refused} was refused"})
         return None
 
     def _note_failure(self, zones: Zones, item: pytest.Item, error: BaseException) -> None:
         line = error_text(error).splitlines()[0][:300]
         if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
-            self._note({"void": line})
+            self._monitor.note({"void": line})
             return
         *_, (frame, number) = traceback.walk_tb(error.__traceback__)
         code = frame.f_code
-        self._note({"raised_at": (zones.label(code.co_filename), number, code.co_name)})
+        self._monitor.note({"raised_at": (zones.label(code.co_filename), number, code.co_name)})
         item.config.option.tbstyle = "short"
         details = str(item.repr_failure(pytest.ExceptionInfo.from_exception(error)))
-        self._note({"error": without_colours(line), "details": bounded(without_colours(details))})
+        self._monitor.note(
+            {"error": without_colours(line), "details": bounded(without_colours(details))}
+        )
 
     def _survey(self, trial: Trial, zones: Zones, pair: Pair) -> Any:
         surveyor = Surveyor(zones, pair, self._old)
         tracers = surveyor, Tracer(zones, pair.turns, 1)
-        failure = pair.run(tracers, _SURVEY_SECONDS, _SURVEY_SECONDS, self._note)
-        self._note(surveyor.findings())
-        self._note({"longest_wait": pair.longest_wait, "has_native_code": zones.has_native_code})
+        failure = pair.run(tracers, _SURVEY_SECONDS, _SURVEY_SECONDS, self._monitor)
+        self._monitor.note(surveyor.findings())
+        self._monitor.note(
+            {"longest_wait": pair.longest_wait, "has_native_code": zones.has_native_code}
+        )
         return failure
 
     def _pause(self, trial: Trial, zones: Zones, pair: Pair) -> Any:
         turns = pair.turns
 
         def hold_first(held: Held) -> None:
-            self._note({"held": held})
+            self._monitor.note({"held": held})
             if trial.until.at != "start":
                 turns.pass_on(0)
             end = Real.clock() + trial.wait
@@ -167,27 +170,18 @@ class Trials:
                 turns.step(0)
 
         def hold_second(held: Held) -> None:
-            self._note({"other_held": held})
+            self._monitor.note({"other_held": held})
             turns.pass_on(1)
 
         turns.holder = int(trial.hold.at == "start")
         first = Pauser(zones, turns, 0, trial.hold, hold_first)
         tracers = first, Pauser(zones, turns, 1, trial.until, hold_second)
-        failure = pair.run(tracers, trial.patience, 3 * trial.patience + trial.seconds, self._note)
-        self._note({"held_for": first.held_for})
+        failure = pair.run(
+            tracers, trial.patience, 3 * trial.patience + trial.seconds, self._monitor
+        )
+        self._monitor.note({"held_for": first.held_for})
         return failure
 
 
 def _can_fork() -> bool:
     return sys.platform == "linux" and threading.active_count() == 1 and not driver.initialised()
-
-
-def _send_crashes_to(path: str) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(os.open(path, _APPEND), 2)
-    faulthandler.enable(2)
-    end_after(FIXTURE_SECONDS)
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -24,7 +24,7 @@ from ...protocol.trials import Trial
 from ...protocol.unpatched import Real
 from ..cuda import driver
 from .guard import Guard, Refused
-from .idling import DEADLOCK_SECONDS, Idleness, Note, end_in_deadlock, give_up, polls
+from .monitor import DEADLOCK_SECONDS, Idleness, Monitor
 from .pair import call
 from .survey import attribute, is_a
 from .zones import Zones
@@ -80,8 +80,8 @@ def _mirrored(statement: ast.stmt) -> Iterator[ast.stmt]:
 class Sharing:
     """Stops a test at its end, or at a line that the seed picks, and lets the threads loose."""
 
-    def __init__(self, trial: Trial, zones: Zones, guard: Guard, note: Note) -> None:
-        self._trial, self._zones, self._guard, self._note = trial, zones, guard, note
+    def __init__(self, trial: Trial, zones: Zones, guard: Guard, monitor: Monitor) -> None:
+        self._trial, self._zones, self._guard, self._monitor = trial, zones, guard, monitor
         self._choose = random.Random(trial.seed)
         self._running: list[CodeType] = []
         self._refused: set[int] = set()  # by id, since hashing code is slow
@@ -137,7 +137,7 @@ class Sharing:
         described = [
             (file, own.node.lineno, own.module, ast.unparse(own.node)) for own in statements
         ]
-        self._note({"statements": described})
+        self._monitor.note({"statements": described})
         if statements:
             # What C code writes under a relative name must not land in the project.
             with tempfile.TemporaryDirectory() as empty, contextlib.ExitStack() as undo:
@@ -173,21 +173,22 @@ class Sharing:
 
         def next_phase() -> None:
             running = next(phases)
-            self._note({"running": running})
+            self._monitor.note({"running": running})
             self._running = [statements[number].code for number in running]
 
         next_phase()
+        self._monitor.take_output()
         self._guard.level = "nothing"
         start.wait()
         # Time is the processor's, so that a busy machine does not shorten the trial.
         began, spent_before, spent_by_phase = Real.clock(), process_time(), 0.0
         most_seconds = 20 * trial.seconds + 2 * trial.patience + 3 * DEADLOCK_SECONDS
-        for _ in polls(most_seconds, lambda: not any(map(Thread.is_alive, threads)), self._note):
+        for _ in self._monitor.polls(most_seconds, lambda: not any(map(Thread.is_alive, threads))):
             if idleness.seconds(tuple(self._steps), threads) > trial.patience + DEADLOCK_SECONDS:
-                end_in_deadlock()
+                self._monitor.end_in_deadlock()
             spent = process_time() - spent_before
             if spent > trial.seconds + _SLOW_SECONDS:
-                give_up(self._note)  # as when `items.extend(items)` has been repeated
+                self._monitor.give_up()  # as when `items.extend(items)` has been repeated
             elif spent > trial.seconds or Real.clock() > began + 10 * trial.seconds:
                 self._is_over = True
             elif spent > spent_by_phase + _PHASE_SECONDS and not self._is_over:
@@ -218,5 +219,5 @@ class Sharing:
         if (is_librarys or isinstance(error, SystemError)) and not self._is_over:
             self._is_over = True
             first, _own_frame, *lines = traceback.format_exception(error, chain=False)
-            self._note({"raised_at": (self._zones.label(file), line, function)})
-            self._note({"error": lines[-1].strip(), "details": "".join([first, *lines])})
+            self._monitor.note({"raised_at": (self._zones.label(file), line, function)})
+            self._monitor.note({"error": lines[-1].strip(), "details": "".join([first, *lines])})
