@@ -33,15 +33,23 @@ BUGS = {
         *("multidict", "6.8.0", "6.9.0", "tests/test_mutable_multidict.py --no-c-extensions"),
         *(r"multidict/_multidict_py", "pytest-cov"),
     ),
-    "pillow": Bug("pillow", "12.1.1", "12.2.0", "Tests/test_imagefont.py", r"crash in PIL\.Image"),
-    "wrapt": Bug("wrapt", "2.3.0", "2.4.0", "tests/core/test_object_proxy.py", r"crash in .*wrap"),
+    "pillow": Bug(
+        "pillow", "12.1.1", "12.2.0", "Tests/test_imagefont.py", "crash in PIL.ImageFont"
+    ),
+    "wrapt": Bug(
+        "wrapt",
+        "2.3.0",
+        "2.4.0",
+        "tests/core/test_object_proxy.py tests/core/test_auto_object_proxy.py",
+        r"crash in .*wrap",
+    ),
     "numpy": Bug(
         *("numpy", "2.5.0", "2.5.1", "--pyargs numpy._core.tests.test_stringdtype"),
         *(r"deadlock in numpy", "hypothesis"),
     ),
     "scipy": Bug(
-        *("scipy", "1.15.3", "1.16.0", "--pyargs scipy.stats.tests.test_rank"),
-        *(r"_page_trend_test", "hypothesis", "3.13t"),
+        *("scipy", "1.15.3", "1.16.0", "--pyargs scipy.stats.tests.test_stats"),
+        *(r"_page_trend_test", "hypothesis<6.136", "3.13t"),
     ),
     "python-dateutil": Bug(
         *("python-dateutil", "4.0.0", None, "tests/test_tz.py"),

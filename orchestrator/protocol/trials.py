@@ -7,6 +7,8 @@ keys that it knows so far. Its stacks go to a file beside that one.
 from pathlib import PurePath
 from typing import Literal, NamedTuple, TypedDict
 
+TRIALS = "trials.json"
+
 Zone = Literal["suite", "library"]
 
 
@@ -51,12 +53,11 @@ def trial_from(fields: dict[str, object]) -> Trial:
 
 
 class Plan(TypedDict):
-    """The trials of one worker."""
+    """A worker's part in a round. It takes each trial whose file no other worker has made."""
 
-    folder: str
-    trials: dict[str, dict[str, object]]  # by the name of its outcome's file
+    folder: str  # has the list of trials in `TRIALS`, and the outcomes under their numbers
+    only: int | None  # the one trial of a worker that must not fork
     seconds: float  # from the first trial; later ones are not begun
-    may_fork: bool
 
 
 class Held(TypedDict):

@@ -56,9 +56,10 @@ class Suspect(NamedTuple):
     def place(self) -> Place:
         if self.trial.method == "pause" or "raised_at" in self.outcome:
             return self.frames[0]
-        # Corrupt memory crashes anywhere, so the place is the module whose objects were shared.
+        # Corrupt memory crashes anywhere, so the place is a whole file, or the objects' module.
         file, line, module, _ = self.outcome["statements"][self.statements[0]]
-        return Place(*(self.frames[0][:2] if self.frames else (file, line)), module)
+        file, line = self.frames[0][:2] if self.frames else (file, line)
+        return Place(file, line, file if self.survey["zones"].get(file) == "library" else module)
 
     @property
     def is_in_library(self) -> bool:

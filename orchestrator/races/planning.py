@@ -131,10 +131,8 @@ class Planner:
     def hear(self, trial: Trial, outcome: Outcome) -> None:
         self._spent_by[trial.method] += outcome.get("seconds", 0)
         self.trials.update([trial.method, trial.test])
-        if trial.method == "share" and outcome.get("statements") and not outcome.get("void"):
-            is_native = self.surveys[trial.test]["has_native_code"]
-            if trial.seed + 1 < (_SEEDS_WITH_NATIVE_CODE if is_native else _SEEDS):
-                self._unshared.append((trial.test, trial.seed + 1))
+        if trial.method == "share" and not trial.seed and not outcome.get("statements"):
+            self.unsharable.add(function_of(trial.test))
 
     def take(self, seconds: float) -> list[Trial]:
         """Trials for about this much time."""
@@ -162,6 +160,9 @@ class Planner:
         while self._unshared:
             test, seed = self._unshared.popleft()
             if function_of(test) not in self.unsharable:
+                is_native = self.surveys[test]["has_native_code"]
+                if seed + 1 < (_SEEDS_WITH_NATIVE_CODE if is_native else _SEEDS):
+                    self._unshared.append((test, seed + 1))
                 yield Trial("share", test, self._patience(test), seed=seed)
 
     def _weight(self, point: Point) -> float:

@@ -13,14 +13,14 @@ from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.messages import bounded
-from orchestrator.protocol.trials import Outcome, Plan, Trial
+from orchestrator.protocol.trials import TRIALS, Outcome, Plan, Trial
 from orchestrator.record.types import Cell
 from orchestrator.runner.job import Job, Options, Script, Silent
 from orchestrator.runner.run import run
 
 
 class Rounds:
-    """Gives each worker its share of the trials, or one trial where it cannot fork."""
+    """Lets workers take trials in turn, or starts one for each where it cannot fork."""
 
     def __init__(
         self, root: Path, job: Job, group: str, options: Options, say: Callable[[str], None]
@@ -40,9 +40,10 @@ class Rounds:
         with tempfile.TemporaryDirectory(dir=files.state_folder(self._root, "trials")) as folder:
             began = time.time()
             jobs = []
+            files.write_json(Path(folder, TRIALS), [trial._asdict() for trial in trials])
             for first in range(count):
-                share = {str(n): trials[n]._asdict() for n in range(first, len(trials), count)}
-                plan = Plan(folder=folder, trials=share, seconds=seconds, may_fork=self.may_fork)
+                only = None if self.may_fork else first
+                plan = Plan(folder=folder, only=only, seconds=seconds)
                 cell = self._job.cell._replace(id=f"{self._job.cell.id}-trial-{first + 1}")
                 script = Script(self._group.name, [(module_of(trials[first].test), [])])
                 job = self._job._replace(

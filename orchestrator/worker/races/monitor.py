@@ -39,11 +39,12 @@ class Idleness:
 
 
 class Monitor:
-    """Owns a trial's two files."""
+    """Makes a trial's two files, unless another worker has."""
 
     def __init__(self, path: str) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        self._outcome, self._stacks = os.open(path, flags), os.open(f"{path}.stacks", flags)
+        self._outcome = os.open(path, flags | os.O_EXCL, 0o600)
+        self._stacks = os.open(f"{path}.stacks", flags, 0o600)
 
     def note(self, outcome: Outcome) -> None:
         Real.write(self._outcome, f"{json.dumps(outcome)}\n".encode())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import os
 import random
 import signal
@@ -11,13 +12,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from ...protocol.ids import module_of
 from ...protocol.messages import bounded
-from ...protocol.trials import Held, Plan, Trial, trial_from
+from ...protocol.trials import TRIALS, Held, Plan, Trial, trial_from
 from ...protocol.unpatched import Real
 from ..collect.collection import Collection
 from ..compat.pytest_internals import basetemp_of, recording_warnings
@@ -56,7 +58,9 @@ class Trials:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         plan, worker = self._plan, self._link.config
-        trials = {name: trial_from(fields) for name, fields in plan["trials"].items()}
+        listed = json.loads(Path(plan["folder"], TRIALS).read_bytes())
+        numbers = range(len(listed)) if plan["only"] is None else [plan["only"]]
+        trials = {number: trial_from(listed[number]) for number in numbers}
         tests = (test for trial in trials.values() for test in (trial.test, trial.other) if test)
         for module in dict.fromkeys(map(module_of, tests)):
             self._items.update(self._collection.load(session, module))
@@ -68,13 +72,13 @@ class Trials:
         del objects
         gc.freeze()
         end = Real.clock() + plan["seconds"]
-        for name, trial in trials.items():
-            path = os.path.join(plan["folder"], name)
-            if os.path.exists(path):  # this worker replaces one that the trial took down
+        for number, trial in trials.items():
+            try:
+                self._monitor = Monitor(os.path.join(plan["folder"], str(number)))
+            except FileExistsError:
                 continue
             self._link.begin("start-up")
-            began, may_fork = Real.clock(), plan["may_fork"] and _can_fork()
-            self._monitor = Monitor(path)
+            began, may_fork = Real.clock(), plan["only"] is None and _can_fork()
             self._monitor.note({"forked": may_fork})
             if sys.platform == "linux" and may_fork and (child := os.fork()):
                 status = os.waitpid(child, 0)[1]
