@@ -139,8 +139,11 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
                 return Verdict(
                     "library", suspect._replace(trial=trials[name], outcome=outcomes[name]), ()
                 )
-        has_clean_controls = all(is_clean(name.replace("again", "control")) for name in repeats)
-        return Verdict("unknown", suspect, ()) if has_clean_controls else None
+        if not all(is_clean(name.replace("again", "control")) for name in repeats):
+            return None
+        # A crash is certain however rare it is. Threads that only seemed stuck are not.
+        longer = suspect._replace(trial=trials[repeats[-1]])
+        return Verdict("unknown" if suspect.kind == "deadlock" else "library", longer, ())
     if not (is_clean("in order") and is_clean("in reverse")):
         return None
     suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
