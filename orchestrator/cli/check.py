@@ -21,13 +21,16 @@ from orchestrator.matrix.model import Cell, Project, bind, written_in
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines.jobs import batches_of
-from orchestrator.pipelines.settings import ci_settings
+from orchestrator.pipelines.settings import ci_settings, refuse_cached_sources
 from orchestrator.protocol.ids import module_of
 from orchestrator.runner.paths import paths_not_on_disk
 from orchestrator.runner.wrappers import bad_wrappers
 
 EXAMPLE = "orchestrator check"
-_PYTEST_CONFIGS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_PYTEST_CONFIGS = (
+    *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -119,14 +122,8 @@ def execute(args: argparse.Namespace) -> int:
     project = load_project(Path.cwd())
     cells = [bind(cell, project.root, None) for cell in project.cells]
     by_paths = {
-        (
-            cell.cwd,
-            cell.tests,
-            cell.pytest_args,
-            cell.setup,
-            *(group.paths for group in cell.groups),
-        ): cell
-        for cell in cells
+        (own.cwd, own.tests, own.pytest_args, own.setup, *(g.paths for g in own.groups)): own
+        for own in cells
     }
     by_install = {repr(cell.install): cell for cell in cells}
     by_ci = {repr(cell.ci): cell for cell in project.cells}
@@ -146,6 +143,7 @@ def execute(args: argparse.Namespace) -> int:
     for cell in by_ci.values():
         try:
             ci_settings(cell)
+            refuse_cached_sources([cell], project.root)
         except UsageError as error:
             problems += error.messages
     doubts += [f"matrices/{cell.matrix}.toml: {text}" for cell in cells for text in misplaced(cell)]

@@ -21,6 +21,7 @@ from orchestrator.matrix.placeholders import COMMIT
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines import commands, github
 from orchestrator.pipelines.commands import INSTALL, Pipeline, shell_line
+from orchestrator.pipelines.settings import refuse_cached_sources
 from orchestrator.pipelines.workflow import CHECK_NAME, WorkflowOptions, check_name_for, workflow
 
 EXAMPLE = "orchestrator ci workflow gpu-ft --install . --out .github/workflows/gpu.yml"
@@ -87,6 +88,7 @@ def execute(args: argparse.Namespace) -> int:
             if getattr(args, option.replace("-", "_")) and option not in _OPTIONS[args.kind]:
                 raise UsageError(f"--{option} is for `ci {kind}`, not `ci {args.kind}`; drop it")
     project, selection = shared.selection_of(args)
+    refuse_cached_sources((selected.cell for selected in selection), project.root)
     if args.kind == "github":
         _print_matrix(project.root, selection, args.github_output)
         return 0

@@ -16,6 +16,7 @@ from orchestrator.record.merge import Expected, common_commit, merge
 from orchestrator.record.store import Stored, log_of, open_records
 from orchestrator.record.types import results_of
 from orchestrator.record.verdicts import exit_code
+from orchestrator.runner.out_folder import REPORT_FILES
 from orchestrator.runner.run import source_of
 from orchestrator.runner.timings import is_timings_file, write_timings
 
@@ -57,8 +58,12 @@ def execute(args: argparse.Namespace) -> int:
         raise UsageError("--where and --allow-failures apply to --expect; add it")
     if args.out.exists() and not args.out.is_dir():
         raise UsageError(f"--out {args.out}: is a file; name a folder")
-    if args.timings and args.timings.exists() and not is_timings_file(args.timings):
-        raise UsageError(f"--timings {args.timings}: holds something else; name a new file")
+    if timings := args.timings:
+        is_a_report = (
+            timings.name in REPORT_FILES and timings.parent.resolve() == args.out.resolve()
+        )
+        if is_a_report or (timings.exists() and not is_timings_file(timings)):
+            raise UsageError(f"--timings {timings}: holds something else; name a new file")
     selection = select(load_project(Path.cwd()), args.expect, args.where) if args.expect else []
     expected = {
         selected.cell.id: Expected(selected.cell.axes, selected.groups) for selected in selection

@@ -106,6 +106,8 @@ def find_idle_keys(layers: Sequence[Layer], settings: Table) -> None:
 
 def find_stray_outs(key: str, value: Any, place: Place) -> None:
     """Complain of `{out}` in a setting that is not a command's own."""
+    if key == "ci":  # it has checks of its own, and `${out}` in a shell line is the shell's
+        return
     if key == "groups":
         value = {
             name: {own: item for own, item in group.items() if own not in _MAY_HOLD_OUT}

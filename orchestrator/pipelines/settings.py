@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from orchestrator.errors import UsageError
@@ -15,6 +18,7 @@ from orchestrator.matrix.model import MAX_SHARDS, Cell, Ci, written_in
 
 OWN_FOLDER = f"{STATE_FOLDER}/ci"
 GITLAB_CONTAINER_KEYS = ("entrypoint", "docker", "kubernetes", "pull_policy")
+_CACHES_ALONE = 'name a folder of caches alone, such as ".orchestrator/kernels"'
 # Not ${{NAME}} or ${{{{, which are our escapes for ${NAME} and ${{.
 _EXPRESSION = re.compile(r"\$\{\{(?!\{|\w+[}:#%/])\s*(.*?)\s*(?:\}\}|$)", re.MULTILINE)
 _IN_PLACE_OF = {
@@ -48,7 +52,11 @@ def ci_settings(cell: Cell) -> Ci:
         download=tuple(_download(cell, download) for download in cell.ci.download),
         # Shell lines were filled when the matrix was read, and their braces are the shell's.
         before=tuple(
-            step if "run" in step else _filled(cell, "before", step) for step in cell.ci.before
+            {
+                key: own if key == "run" else _filled(cell, "before", own)
+                for key, own in step.items()
+            }
+            for step in cell.ci.before
         ),
         cache=tuple(dict.fromkeys(_cached(cell, folder) for folder in cell.ci.cache)),
     )
@@ -118,10 +126,25 @@ def _cached(cell: Cell, written: str) -> str:
     # An earlier run's record would come back with it, and stand in for a job that left none.
     if folder in (".", "/", STATE_FOLDER) or f"{folder}/".startswith(f"{OWN_FOLDER}/"):
         raise UsageError(
-            f"{where} would bring back an earlier run's results; name a folder of caches alone, "
-            'such as ".orchestrator/kernels". Timings are kept without this key'
+            f"{where} would bring back an earlier run's results; {_CACHES_ALONE}. "
+            "Timings are kept without this key"
         )
+    for download in cell.ci.download:  # an old wheel would come back, and be tested
+        if PurePosixPath(_download(cell, download)["path"]).is_relative_to(folder):
+            raise UsageError(f"{where} holds what ci.download fetches; {_CACHES_ALONE}")
     return folder
+
+
+def refuse_cached_sources(cells: Iterable[Cell], root: Path) -> None:
+    """Refuse a cache with files of the checkout, since jobs would test their old copies."""
+    folders = {_cached(cell, folder): cell for cell in cells for folder in cell.ci.cache}
+    for folder, cell in folders.items() if shutil.which("git") else ():
+        command = ["git", "ls-files", "--", folder, ":!*.gitkeep", ":!*.gitignore"]
+        if tracked := subprocess.run(command, cwd=root, capture_output=True).stdout.splitlines():
+            raise UsageError(
+                f"{written_in(cell, 'ci', 'cache')}: {folder!r} would put an old copy over "
+                f"{tracked[0].decode(errors='replace')}, which git tracks; {_CACHES_ALONE}"
+            )
 
 
 def _filled(cell: Cell, key: str, value: Any) -> Any:

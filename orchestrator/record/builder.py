@@ -27,7 +27,7 @@ from orchestrator.record.types import (
     Worker,
     empty_cell,
     module_of,
-    runnable_id,
+    without_commands,
 )
 from orchestrator.record.verdicts import deciding, settle
 
@@ -163,12 +163,7 @@ class _CellBuilder:
             entry for module, entry in self._uncollected.items() if module not in self._tests
         )
         # Modules finish in any order; within one, the order is pytest's.
-        tests = [*self._tests.values(), *unknown]
-        # A command's tests speak for it, unless it went wrong in a way that they do not show.
-        if told := {runnable_id(test) for test in tests if "reported_in" in test}:
-            tests = [
-                test for test in tests if test["id"] not in told or test["outcome"] != "passed"
-            ]
+        tests = without_commands([*self._tests.values(), *unknown])
         cell["tests"] = sorted(tests, key=lambda test: module_of(test["id"]))
         if self.workers:
             cell["workers"] = [*self.workers.values()]

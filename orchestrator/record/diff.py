@@ -8,7 +8,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from orchestrator.protocol.ids import TestId
-from orchestrator.record.types import FAILING, Cell, Outcome, Problem, Record, Test, module_of
+from orchestrator.record.types import (
+    FAILING,
+    Cell,
+    Outcome,
+    Problem,
+    Record,
+    Test,
+    module_of,
+    with_commands,
+)
 from orchestrator.record.verdicts import missing_shards
 
 DifferenceKind = Literal["commit", "measured", "package", "build", "setting", "variable"]
@@ -207,6 +216,7 @@ class _Side:
 
     def __init__(self, cell: Cell) -> None:
         self.entries = {test["id"]: test for test in cell["tests"]}
+        self._known = {test["id"]: test for test in with_commands(cell["tests"])}
         self._best_of_module: dict[str, Test] = {}
         for test in cell["tests"]:
             module = module_of(test["id"])
@@ -214,9 +224,9 @@ class _Side:
                 self._best_of_module[module] = test
 
     def get(self, test_id: str) -> Test | None:
-        """A test's entry. For a module that has none, one made up from its tests."""
-        if test_id in self.entries or test_id not in self._best_of_module:
-            return self.entries.get(test_id)
+        """A test's entry. For a module or a command that has none, one made up from its tests."""
+        if test_id in self._known or test_id not in self._best_of_module:
+            return self._known.get(test_id)
         best = self._best_of_module[test_id]
         outcome: Outcome = "skipped" if best["outcome"] in ("skipped", "not-run") else "passed"
         return Test(id=test_id, group=best["group"], outcome=outcome, threads=0, seconds=0)

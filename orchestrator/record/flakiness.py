@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from orchestrator.record.causes import error_line
 from orchestrator.record.diff import commit_of
-from orchestrator.record.types import EVER_FAILED, FAILING, PASSING, Cell, Record, Result
+from orchestrator.record.types import (
+    EVER_FAILED,
+    FAILING,
+    PASSING,
+    Cell,
+    Record,
+    Result,
+    with_commands,
+)
 
 
 class Flake(NamedTuple):
@@ -67,7 +75,7 @@ def _runs(record: Record, wanted: set[tuple[str, str]]) -> Iterator[tuple[tuple[
     is_dirty = "source" in record and record["source"]["dirty"]
     code = _Code(commit_of(record), record.get("started") if is_dirty else None)
     for cell in record["cells"]:
-        for test in cell["tests"]:
+        for test in with_commands(cell["tests"]):
             if (key := (test["id"], cell["id"])) in wanted:
                 for attempt in test.get("attempts", [test]):
                     if attempt["outcome"] in FAILING or attempt["outcome"] in PASSING:

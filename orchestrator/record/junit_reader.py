@@ -52,9 +52,11 @@ def read_junit(path: Path, ids: dict[Names, str]) -> Record:
 
 def _suites(path: Path) -> list[Element]:
     try:
-        suites = list(ElementTree.parse(path).iter("testsuite"))
+        elements = ElementTree.parse(path).iter()
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise NotJunit(str(error)) from None
+    # Node's test runner puts the cases that have no suite straight into <testsuites>.
+    suites = [own for own in elements if own.tag == "testsuite" or own.find("testcase") is not None]
     if not suites:
         raise NotJunit("it has no <testsuite>")
     return suites

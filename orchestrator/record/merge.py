@@ -18,7 +18,8 @@ from orchestrator.record.types import (
     Record,
     Test,
     empty_cell,
-    runnable_id,
+    with_commands,
+    without_commands,
 )
 from orchestrator.record.verdicts import NEVER_RAN, missing_shards, never_ran, settle
 
@@ -89,10 +90,11 @@ def _recall_failures(cell: Cell, replaced: list[Cell]) -> None:
     """Make a test `flaky` if it failed in a job that a whole later run has replaced."""
     earlier = (test for part in replaced for test in part["tests"])
     failed = {test["id"]: test for test in earlier if test["outcome"] in EVER_FAILED}
-    cell["tests"] = [
+    tests = [
         _flaky(failed[test["id"]], test) if test["id"] in failed and _is_green(test) else test
-        for test in cell["tests"]
+        for test in with_commands(cell["tests"])
     ]
+    cell["tests"] = sorted(without_commands(tests), key=lambda test: module_of(test["id"]))
 
 
 def _is_green(test: Test) -> bool:
@@ -113,7 +115,8 @@ def _after_rerun(earlier: Test, later: Test) -> Test:
     """The entry of a test that two jobs hold. The later one counts as a retry."""
     if earlier["outcome"] not in EVER_FAILED or later["outcome"] in FAILING:
         return earlier if later["outcome"] == "not-run" else later
-    return _flaky(earlier, later) if _is_green(later) and not earlier.get("final") else earlier
+    is_retry = not earlier.get("final") and ("reported_in" in earlier) == ("reported_in" in later)
+    return _flaky(earlier, later) if is_retry and _is_green(later) else earlier
 
 
 def _with_stop_in_cells(record: Record) -> Record:
@@ -195,15 +198,12 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
         cell["groups_without_gpu"] = without_gpu
     tests: dict[str, Test] = {}
     for part in parts:
-        for test in part["tests"]:
-            if "reported_in" in test:  # the command has run again, and may need no entry now
-                tests.pop(runnable_id(test), None)
-        for test in part["tests"]:
+        for test in with_commands(part["tests"]):
             is_made_up_for = test.get("excused") and test["group"] not in without_gpu
             if not is_made_up_for:
                 earlier = tests.get(test["id"])
                 tests[test["id"]] = _after_rerun(earlier, test) if earlier else test
-    cell["tests"] = sorted(tests.values(), key=lambda test: module_of(test["id"]))
+    cell["tests"] = [*tests.values()]
 
     cell.pop("narrowed", None)
     if not whole:

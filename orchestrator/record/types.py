@@ -197,6 +197,25 @@ def runnable_id(test: Test) -> str:
     return command_id(test["group"]) if "reported_in" in test else test["id"]
 
 
+def without_commands(tests: list[Test]) -> list[Test]:
+    """Drop each command's own entry, unless it went wrong in a way that its tests do not show."""
+    told = {runnable_id(test) for test in tests if "reported_in" in test}
+    return [t for t in tests if t["id"] not in told or t["outcome"] not in ("passed", "skipped")]
+
+
+def with_commands(tests: list[Test]) -> list[Test]:
+    """Put back the entries that `without_commands` dropped, to set them against another run's."""
+    own: dict[str, Test] = {}
+    for test in tests:
+        if "reported_in" in test:
+            name, at = runnable_id(test), test.get("at", 0)
+            new = Test(id=name, group=test["group"], outcome="skipped", threads=1, seconds=0, at=at)
+            entry = own.setdefault(name, new)
+            if test["outcome"] != "skipped":
+                entry["outcome"] = "passed"
+    return [*(own | {test["id"]: test for test in tests}).values()]
+
+
 def results_of(cell: Cell) -> list[Result]:
     """Every entry of a cell, and each of its attempts."""
     return [result for test in cell["tests"] for result in (test, *test.get("attempts", []))]

@@ -32,9 +32,9 @@ def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
 
 def deciding(attempts: list[Result]) -> Result:
     """The attempt that decides: the last within a round, and the worst of all rounds."""
-    rounds: dict[int, list[Result]] = {}
-    for attempt in attempts:
-        rounds.setdefault(attempt.get("round", 0), []).append(attempt)
+    rounds: dict[tuple[int, bool], list[Result]] = {}
+    for attempt in attempts:  # where a command and a worker both run a test, neither is a retry
+        rounds.setdefault((attempt.get("round", 0), "reported_in" in attempt), []).append(attempt)
     return max(
         map(_of_round, rounds.values()), key=lambda attempt: OUTCOMES.index(attempt["outcome"])
     )

@@ -49,6 +49,7 @@ def test_shards_in_separate_clones_are_disjoint_complete_and_merge(project):
     assert "split the modules differently" in gaps.problems
     assert len(ids(gaps)) < len(ids(whole))
     project.reporting("merge", merged.out, "--timings", whole.out / "report.json").expect(2)
+    project.cli("merge", merged.out, "--out", "new", "--timings", "new/report.json").expect(2)
     assert ids(project.run("--shard", "9/9").expect(0)) == []
 
     project.matrix(name="other")

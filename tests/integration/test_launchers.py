@@ -96,17 +96,19 @@ def test_unittest(project):
 
 
 WRITER = """
-    import os, pathlib, sys
+    import html, os, pathlib, sys
     mode, path = sys.argv[1], pathlib.Path(sys.argv[2])
     if mode == "retried" and not os.path.isdir("tried"):
         os.mkdir("tried")
         mode = "fails"
     assert os.listdir(os.environ["OUT"]) == []
-    inner = f'<failure message="{os.environ["WORD"]}"/>' * (mode == "fails")
+    inner = f'<failure message="{html.escape(os.environ["WORD"])}"/>' * (mode == "fails")
     case = f'<testcase classname="test_a" name="test_ok">{inner}</testcase>'
     cases = {"empty": "", "unfinished": case + "<testcase/>"}.get(mode, case)
     text = f'<testsuite errors="{int(mode == "counts")}">{cases}</testsuite>'
-    if mode not in ("missing", "stale"):
+    if mode == "stale":
+        path.chmod(0o644)
+    elif mode != "missing":
         path.write_text(text[:-5] if mode == "cut" else text)
     sys.exit(3 * (mode == "exits"))
 """
@@ -133,7 +135,7 @@ def test_a_command_is_green_only_by_whole_files_that_it_wrote(project):
     project.matrix("\n".join(lines))
     project.write("write.py", WRITER)
     project.write("test_a.py", PASSING)
-    project.env["TOKEN"] = "hunter2"
+    project.env["TOKEN"] = "hunter2&"
     result = project.run().expect(1)
     kept = ("", "@unfinished", "@counts", "@exits", "@rewritten")
     assert result.outcomes == {
@@ -153,4 +155,70 @@ def test_a_command_is_green_only_by_whole_files_that_it_wrote(project):
 
     project.write("write.py", WRITER.replace('"exits"', '"never"'))
     again = project.run("--group=exits").expect(0)
-    assert "exits" not in project.reporting("merge", result.out, again.out).outcomes
+    assert project.reporting("merge", result.out, again.out).outcomes["exits"] == "flaky"
+
+
+CRASHES_ONCE = """
+    import os, pathlib, sys
+    inner = pathlib.Path("next").read_text()
+    if "LINK" in os.environ:
+        os.symlink(os.path.abspath("users.xml"), sys.argv[1])
+    elif inner.startswith("crash "):
+        pathlib.Path("next").write_text(inner[6:])
+        sys.exit(1)
+    else:  # as Node writes a test that has no suite
+        case = f'<testcase name="a">{inner}</testcase>'
+        pathlib.Path(sys.argv[1]).write_text(f"<testsuites><testsuite/>{case}</testsuites>")
+"""
+
+
+@linux_only
+def test_a_commands_own_failure_is_judged_like_a_tests(project):
+    matrix = """
+        environment = "current"
+        tests = false
+        groups.g = { command = ["python", "write.py", "{out}/a.xml"], junit = "{out}/a.xml" }
+        env.WORD = "{env:TOKEN}"
+    """
+    project.env["TOKEN"] = "hunter2"
+    project.write("write.py", CRASHES_ONCE)
+    project.write("next", "crash <skipped/>")
+    project.write("matrices/m.toml", matrix + "    retries = 1")
+    red = project.run().expect(1)
+    assert red.outcomes == {"g": "failed", "a": "skipped"}
+    skipped = project.run("--failed")
+    assert project.reporting("merge", red.out, skipped.out).expect(1).outcomes["g"] == "failed"
+
+    project.write("next", "")
+    green = project.run().expect(0)
+    assert green.outcomes == {"a": "passed"}
+    merged = project.reporting("merge", red.out, green.out).expect(0)
+    assert merged.outcomes == {"g": "flaky", "a": "passed"}
+    changes = json.loads(project.cli("diff", red.out, green.out, "--json").stdout)
+    assert [change["test"] for change in changes["mended"]] == ["command::g"]
+    assert "command::g" in project.cli("flaky", red.out, green.out).stdout
+
+    users = project.write("users.xml", '<testsuite><testcase name="hunter2"/></testsuite>')
+    project.run(env={"LINK": "1"}).expect(0)
+    assert "hunter2" in users.read_text()
+
+
+def test_a_workers_pass_does_not_excuse_a_commands_failure(project):
+    project.write(
+        "matrices/m.toml",
+        """
+        environment = "current"
+        tests = "unit"
+        pytest-args = "mpi"
+        [groups.ranks]
+        command = ["python", "-m", "pytest", "mpi", "--junitxml={out}/a.xml"]
+        junit = "{out}/a.xml"
+        env.RANK = "1"
+        """,
+    )
+    project.write("unit/test_a.py", PASSING)
+    slow = "assert 'RANK' not in os.environ; time.sleep(1)"
+    project.write("mpi/test_b.py", f"import os, time\ndef test_rank(): {slow}")
+    assert project.run("-j2").expect(1).outcomes["test_rank"] == "failed"
+    parts = [project.run(f"--group={name}").out for name in ("ranks", "parallel")]
+    assert project.reporting("merge", *parts).expect(1).outcomes["test_rank"] == "failed"

@@ -281,9 +281,28 @@ def test_a_slurm_job_asks_for_what_its_selected_groups_need(ci):
         ("gitlab", 'ci.cache = "~/.cupy"', "outside the checkout"),
         ("github", 'ci.cache = "$HOME/*"', "name a folder, without"),
         ("github", 'ci.cache = "{root}/.orchestrator/"', "an earlier run's results"),
+        ("github", 'ci = { cache = "a", download = { pattern = "b", path = "a/c" } }', "fetches"),
+        ("gitlab", 'ci.before = { run = "a", shell = "{root}/sh {0}" }', "has no value before"),
+        ("github", 'ci.runs-on = "{out}"', "has no value before"),
         ("slurm", 'axes.os = ["linux", "windows"]', "add --where os=linux"),
         ("slurm", 'ci.runs-on.group = "fleet"', "names no partition"),
     ],
 )
 def test_what_a_service_cannot_do_is_refused(ci, kind, text, message):
     assert message in ci(ONE_CELL + text, kind, code=2)
+
+
+def test_a_shell_lines_own_variables_may_have_the_names_of_placeholders(jobs):
+    [job] = jobs(ONE_CELL + 'ci.before = "echo ${out} ${cell} ${commit} {{out}}"')
+    assert job["before"]["step1"]["run"] == "echo ${out} ${cell} ${commit} {out}"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_cache_may_hold_no_source(ci, tmp_path):
+    for name in ("kernels/add.cu", "built/.gitkeep"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    subprocess.run("git init -q && git add .", shell=True, check=True)
+    ci(ONE_CELL + 'ci.cache = ["built", "~/.cupy", "/opt/cache"]', "github")
+    assert "old copy over kernels/add.cu" in ci(ONE_CELL + 'ci.cache = "kernels"', "github", code=2)
+    assert main(["check"]) == 2

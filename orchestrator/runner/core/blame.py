@@ -92,7 +92,7 @@ def judge_command(end: WorkerExited, timeout: str | None) -> Result:
     """The result of a `command` itself. A failing exit code is left to its tests, if one failed."""
     tests, flaws = end.reported or Reported({}, ())
     kind, why, log = end.status.kind, end.status.text, end.log.strip()
-    is_explained = kind == "error" and any(test["outcome"] in FAILING for test in tests.values())
+    outcomes = {test["outcome"] for test in tests.values()}
     outcome: Outcome = "failed"
     if end.report:
         why, log = timeout or end.report.headline, f"{end.report.text}\n\n{log}"
@@ -103,8 +103,9 @@ def judge_command(end: WorkerExited, timeout: str | None) -> Result:
         outcome = "crashed"
     elif flaws:
         why = f"{flaws[0]} ({why})"
-    elif kind == "success" or is_explained:
-        return Result(outcome="passed", threads=1, seconds=0, message="")
+    elif kind == "success" or (kind == "error" and outcomes & FAILING):
+        outcome = "skipped" if outcomes == {"skipped"} else "passed"
+        return Result(outcome=outcome, threads=1, seconds=0, message="")
     elif tests:
         why += ", though no test failed"
     result = Result(outcome=outcome, threads=1, seconds=0, message=why)

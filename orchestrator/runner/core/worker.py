@@ -217,11 +217,8 @@ class Worker:
             self._time_out(self._time_limit())
 
     def _time_out(self, limit: float) -> None:
-        self._phase, self._timed_out_at, self._limit_passed = (
-            _Phase.TIMED_OUT,
-            self._outbox.now,
-            limit,
-        )
+        self._phase, self._limit_passed = _Phase.TIMED_OUT, limit
+        self._timed_out_at = self._outbox.now
         self._outbox.add(Signal(self.name, "stacks"))
 
     def of_the_running_test(self, result: Result) -> Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import html
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,10 +81,20 @@ class Command:
                     yield self._id(names, kept.get("file", "")), result
             except (NotJunit, OSError) as error:
                 flaws.append(f"{name} is cut off or damaged: {error}")
-            if self._secrets and path.is_relative_to(self._out):  # which is part of the artifact
+            if self._secrets and path.parent.resolve().is_relative_to(self._out.resolve()):
                 with contextlib.suppress(OSError):
-                    text = path.read_bytes().decode(errors="surrogateescape")
-                    path.write_bytes(masked(text, self._secrets).encode(errors="surrogateescape"))
+                    self._mask(path)
+
+    def _mask(self, path: Path) -> None:
+        """Mask a file in `{out}`, which is part of the artifact, also where XML has escapes."""
+        secrets = dict(self._secrets)
+        for value, name in self._secrets.items():
+            in_text = html.escape(value, quote=False)
+            in_attribute = in_text.replace('"', "&quot;").replace("\n", "&#10;")
+            secrets[in_text] = secrets[in_attribute] = name
+        text = masked(path.read_bytes().decode(errors="surrogateescape"), secrets)
+        path.unlink()  # it may be a link to a file of the user's
+        path.write_bytes(text.encode(errors="surrogateescape"))
 
     def _id(self, names: Names, file: str) -> str:
         """The id that pytest would give, where the test's module is found. Else JUnit's names."""
@@ -121,9 +132,10 @@ class Command:
         return not is_known or any(map(Path(path).is_relative_to, given))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Path) -> tuple[int, int]:
+    """What a write changes, and `chmod` or `chown` does not."""
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns
 
 
 def _worst(results: list[Result]) -> Result:
