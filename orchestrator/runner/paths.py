@@ -41,6 +41,8 @@ def _files_below(folder: Path) -> Iterator[Path]:
 def survey(job: Job, root: Path) -> Survey:
     """Look at the files that seem to be the suite's. It only decides how many workers start."""
     cell = job.cell
+    if all(group.command for group in cell.groups):
+        return Survey()
     typed = [word for word in job.pytest_args if word and os.path.exists(root / module_of(word))]
     entries = [root / entry for entry in typed or cell.tests or [cell.cwd] if "::" not in entry]
     found = {path for top in entries for path in (_files_below(top) if top.is_dir() else [top])}
