@@ -56,8 +56,22 @@ BUGS = {
         *(r"tz/_factories", "hypothesis freezegun pytest-cov tzdata"),
     ),
 }
-# Releases that were current when the method was finished, and on which nothing was tuned.
-OTHERS = {}
+# Releases with no known bug, on which nothing was tuned: pytest's arguments, and what they need.
+OTHERS = {
+    "bitarray==3.13.0": ("--pyargs bitarray.test_bitarray", ""),
+    "boltons==26.2.0": ("tests", ""),
+    "cachetools==8.0.5": ("tests", ""),
+    "jinja2==3.1.6": ("tests", "trio"),
+    "marshmallow==4.4.0": ("tests", "simplejson tzdata"),
+    "msgpack==1.2.4": ("test", ""),
+    "packaging==26.4": ("tests", "pretend tomli_w hypothesis"),
+    "pyparsing==3.3.4": (
+        "tests/test_simple_unit.py tests/test_unit.py",
+        "railroad-diagrams jinja2",
+    ),
+    "sqlparse==0.6.1": ("tests", ""),
+    "yarl==1.25.1": ("tests", "pytest-cov pytest-xdist hypothesis"),
+}
 
 
 def project_of(folder, requirement, tests, needs, python):
