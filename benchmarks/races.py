@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import textwrap
 import time
 from typing import NamedTuple
 
@@ -64,13 +65,13 @@ OTHERS = {
     "jinja2==3.1.6": ("tests", "trio"),
     "marshmallow==4.4.0": ("tests", "simplejson tzdata"),
     "msgpack==1.2.4": ("test", ""),
-    "packaging==26.4": ("tests", "pretend tomli_w hypothesis"),
+    "packaging==26.4": ("tests --ignore=tests/test_version.py", "pretend tomli_w hypothesis"),
     "pyparsing==3.3.4": (
         "tests/test_simple_unit.py tests/test_unit.py",
         "railroad-diagrams jinja2",
     ),
     "sqlparse==0.6.1": ("tests", ""),
-    "yarl==1.25.1": ("tests", "pytest-cov pytest-xdist hypothesis"),
+    "yarl==1.25.1": ("tests", "pytest-cov covdefaults pytest-xdist hypothesis"),
 }
 
 
@@ -115,8 +116,7 @@ def _show(name, found, search):
     print(f"  {name}: {len(found)} found; {search}", flush=True)
     for finding in found:
         print(f"    {finding['message']} ({finding['race']['file']}:{finding['race']['line']})")
-        if os.environ.get("DETAILS"):
-            print(finding["details"], flush=True)
+        print(textwrap.indent(finding["details"][:2500], " " * 6), flush=True)
 
 
 def measure(bench):

@@ -14,10 +14,12 @@ from orchestrator.cli import shared
 from orchestrator.cli.finish import install_options, publish, run_with_progress
 from orchestrator.cli.run import jobs_for, selection_for
 from orchestrator.errors import UsageError
+from orchestrator.matrix.model import is_open
+from orchestrator.matrix.project import find_root
 from orchestrator.matrix.selection import Selected
 from orchestrator.protocol.trials import Trial, trial_from
 from orchestrator.races.search import Searcher
-from orchestrator.record.verdicts import exit_code, group_settings
+from orchestrator.record.verdicts import exit_code
 
 EXAMPLE = "orchestrator races gpu-ft-py3.14t-cu13 --budget 600 -- tests/test_cache.py"
 
@@ -50,13 +52,14 @@ def _replayed(text: str) -> tuple[Trial, str]:
     )
 
 
-def _worth_trying(selected: Selected, args: argparse.Namespace) -> Selected:
+def _worth_trying(selected: Selected, args: argparse.Namespace, has_matrix: bool) -> Selected:
     """Leave out the groups that the matrix gives one thread, unless they were named."""
     cell = selected.cell
 
     def is_tried(name: str) -> bool:
         is_named = name in args.group or f"{cell.id}-{name}" in args.selection or args.test
-        is_serial = group_settings({"settings": cell.settings}, name).get("threads") == 1  # type: ignore[typeddict-item]
+        is_serial = cell.group(name).threads == 1 and not is_open(cell, "threads", name)
+        is_serial &= has_matrix
         return bool(is_named or not is_serial) and not cell.group(name).command
 
     return selected._replace(groups=tuple(filter(is_tried, selected.groups)))
@@ -67,12 +70,12 @@ def execute(args: argparse.Namespace) -> int:
     if args.replay:
         trial, hash_seed = _replayed(args.replay)
         args.test = list(dict.fromkeys(filter(None, (trial.test, trial.other))))
-    root, selection = selection_for(args)
-    example = f"--group={selection[0].groups[-1]}"
-    selection = [own for selected in selection if (own := _worth_trying(selected, args)).groups]
-    if not selection:
+    root, named = selection_for(args)
+    worth = [_worth_trying(selected, args, bool(find_root(root))) for selected in named]
+    if not (selection := [selected for selected in worth if selected.groups]):
         raise UsageError(
-            f"each selected group has one thread or a command; name one, as in {example}"
+            "each selected group has one thread or a command; to try one that has tests, "
+            "name it with --group"
         )
     jobs = [job._replace(hash_seed=hash_seed) for job in jobs_for(root, selection, args)]
     options = install_options(args)._replace(workers=args.jobs)
@@ -80,6 +83,14 @@ def execute(args: argparse.Namespace) -> int:
     finished = run_with_progress(root, listing, options, args.out)
     record, began = finished.record, time.monotonic()
     Searcher(root, options, shared.say, trial).fill(record, jobs, began + args.budget)
+    left_out = {
+        name
+        for before, now in zip(named, worth, strict=True)
+        for name in {*before.groups} - {*now.groups}
+    }
+    if left_out:
+        notice = f"not tried, as they have one thread or a command: {', '.join(sorted(left_out))}"
+        record.setdefault("notices", []).append(notice)
     publish(record, finished.folder, root, {}, verbose=args.verbose > 0)
     if args.json:
         entries = (test for cell in record["cells"] for test in cell["tests"])

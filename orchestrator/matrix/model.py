@@ -321,3 +321,10 @@ def secrets_of(cell: Cell, environ: Mapping[str, str]) -> dict[str, str]:
     settings = {**cell.settings, "ci": {}}  # what a container is handed never reaches a run
     names = (name for name in placeholders.names_in(settings) if name.startswith("env:"))
     return {environ[name[4:]]: f"{{{name}}}" for name in sorted(names) if name[4:] in environ}
+
+
+def is_open(cell: Cell, key: str, group: str = "") -> bool:
+    """Whether the matrix leaves a key to its default."""
+    tables = [layer.table for layer in cell.layers]
+    tables += [table.get("groups", {}).get(group, {}) for table in tables]
+    return all(key not in table for table in tables)

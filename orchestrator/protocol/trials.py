@@ -65,7 +65,7 @@ class Held(TypedDict):
 
     stack: list[tuple[str, int, str, str]]  # file, line, function and source; innermost first
     call: int  # which of the test's calls into the library it was in, or had last made
-    changes: list[str]  # to the process, since the tests began
+    changes: list[str]  # to the process, since that call began
 
 
 # The file, the line, which time it ran, what it did to shared state, and that state's name.

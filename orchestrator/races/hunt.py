@@ -40,6 +40,9 @@ class Hunt:
         self._suspects: list[Suspect] = []
         self._held: set[tuple[str, int]] = set()
         self._shared: set[str] = set()
+        self._paused: set[str] = set()
+        self.voided: dict[str, str] = {}  # tests of which a pause said nothing, with the reason
+        self.files: dict[str, list[str]] = {}  # that a test which was left out would change
         self.planner = Planner(tests, each_test, has_run_states=sys.platform == "linux")
         self.found: list[Found] = []
 
@@ -87,11 +90,15 @@ class Hunt:
             if kind or "void" in outcome or not outcome.get("ended"):
                 why = f"it fails when it is merely run twice: {judging.error_of(outcome)}"
                 planner.left_out[trial.test] = outcome.get("void", why)
+                self.files[trial.test] = outcome.get("files", [])
             else:
                 planner.hear_survey(trial.test, outcome)
             return
-        if "held" in outcome:
+        if "held" in outcome and "void" in outcome:
+            self.voided[trial.test] = outcome["void"]
+        elif "held" in outcome:
             self._held.add((trial.hold.file, trial.hold.line))
+            self._paused.add(trial.test)
         elif "running" in outcome:
             self._shared.add(trial.test)
         else:  # it never came to a second thread
@@ -109,13 +116,19 @@ class Hunt:
         if suspect.trial.method == "share":
             return {(suspect.kind, place.file * ("raised_at" in suspect.outcome), place.function)}
         failure = function, tuple(suspect.outcome.get("raised_at", ()))
-        return {(place.file, place.function), failure, *suspect.state}
+        return {failure, *suspect.state} if suspect.state else {failure, place[::2]}
 
     def _known_as(self, suspect: Suspect) -> Found | None:
         keys = self._keys(suspect)
-        if suspect.trial.method == "pause" and not suspect.state:  # perhaps within a caller's race
-            keys |= {(place.file, place.function) for place in suspect.frames}
-        alike = [found for found in self.found if found.keys & keys]
+        # A line that touches no state of its own may lie within the race of any of its callers.
+        callers = [] if suspect.state or suspect.trial.method == "share" else suspect.frames
+        within = {place[::2] for place in callers if not self._each_test}
+        alike = [
+            found
+            for found in self.found
+            if found.keys & keys
+            or (found.verdict.owner == "library" and found.verdict.suspect.place[::2] in within)
+        ]
         sure = [found for found in alike if found.verdict.owner != "unknown"]
         return next(iter(sure or alike[_MOST_DOUBTS - 1 :]), None)
 
@@ -178,9 +191,6 @@ class Hunt:
                 function,
                 *((verdict.owner, state) for state in verdict.state if not self._each_test),
             }
-            for test, survey in planner.surveys.items():
-                if not self._each_test and not set(survey["changes"]).isdisjoint(verdict.state):
-                    planner.retired.add(function_of(test))
         elif verdict.owner == "library":
             keys |= self._keys(verdict.suspect)
             planner.retired.add(function if self._each_test else suspect.place[:2])
@@ -200,7 +210,8 @@ class Hunt:
 
     def has_tried_all_of(self, test: str) -> bool:
         is_waiting = any(function_of(trial.test) == function_of(test) for trial in self._waiting)
-        return self.planner.has_planned_all_for(test) and not is_waiting
+        is_whole = test in self._paused and test not in self.voided and not is_waiting
+        return is_whole and self.planner.has_planned_all_for(test)
 
     def search(self) -> Search:
         """How much has been tried."""
@@ -221,12 +232,3 @@ class Hunt:
             pauses=self.planner.trials["pause"],
             shared=len(self._shared),
         )
-
-
-def pause_copies(root: Path, rounds: Rounds, tests: Sequence[str], seconds: float) -> Hunt:
-    """Look for a race between the copies of each test."""
-    hunt = Hunt(root, rounds, tests, each_test=True)
-    hunt.go_on(time.monotonic() + seconds)
-    if rounds.was_interrupted:
-        raise KeyboardInterrupt
-    return hunt

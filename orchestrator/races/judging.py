@@ -119,6 +119,7 @@ def checks(suspect: Suspect) -> dict[str, Trial]:
             until = until._replace(at="after")
         found["before the call"] = trial._replace(hold=Stop("call", nth=call), until=until)
         found["after the call"] = trial._replace(hold=Stop("return", nth=call), until=until)
+        found["beside the other's own code"] = trial._replace(until=Stop("call"))
     return found
 
 
@@ -149,14 +150,16 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
     suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
     if not shown["again"] == shown["once more"] == suspect.kind:
         return Verdict("unknown", suspect, suspect.state)
-    changes = [*suspect.outcome["held"]["changes"]]
-    changes += suspect.outcome["other_held"]["changes"] if "other_held" in suspect.outcome else []
-    is_outside = not suspect.is_in_library or shown["before the call"] or shown["after the call"]
-    if not is_outside and set(changes).isdisjoint(survey["changes"]):
+    changes = suspect.outcome["held"]["changes"]
+    outside = ("before the call", "after the call", "beside the other's own code")
+    is_outside = not suspect.is_in_library or any(map(shown.get, outside))
+    # A change that the test's own callbacks run under is what the test has asked for.
+    is_asked_for = not set(changes).isdisjoint(survey["changes"])
+    if not (is_outside or is_asked_for) or suspect.kind in ("crash", "sanitizer"):
         return Verdict("library", suspect, [*dict.fromkeys([*changes, *suspect.state])])
     written = [state for *_, deed, state in survey["touches"] if deed == "writes"]
     written = [*dict.fromkeys([*suspect.state, *written])]
     own = [state for state in written if state in survey["suites_own"]]
-    if own and not (changes and survey["changes"]):
+    if own and not is_asked_for:
         return Verdict("test", suspect, own[:1])
     return Verdict("process", suspect, survey["changes"] or survey["files"][:1] or written[:1])

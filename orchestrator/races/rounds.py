@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -12,11 +13,13 @@ from orchestrator import files
 from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.masking import masked
 from orchestrator.protocol.messages import bounded
 from orchestrator.protocol.trials import TRIALS, Outcome, Plan, Trial
 from orchestrator.record.types import Cell
 from orchestrator.runner.job import Job, Options, Script, Silent
 from orchestrator.runner.run import run
+from orchestrator.runner.secrets import secrets_in
 
 
 class Rounds:
@@ -33,6 +36,7 @@ class Rounds:
         self.may_fork = not self._group.gpus
         self.overhead = 0.5  # seconds that a worker takes before its first trial
         self.was_interrupted = False
+        self.secrets = secrets_in([job.cell], os.environ)
 
     def run(self, trials: Sequence[Trial], seconds: float) -> dict[int, Outcome]:
         """The outcomes, by place in `trials`, of those that could be begun within `seconds`."""
@@ -81,7 +85,9 @@ class Rounds:
         for line in path.read_text().split("\n")[:-1]:  # a kill may have cut the last one off
             outcome.update(json.loads(line))
         if not outcome.get("ended") and (stacks := path.with_suffix(".stacks")).exists():
-            outcome["stacks"] = bounded(stacks.read_text(errors="replace"), 16_000)
+            outcome["stacks"] = bounded(
+                masked(stacks.read_text(errors="replace"), self.secrets), 16_000
+            )
             problems = cell.get("problems", [])
             if self._group.sanitizer != "none" and not outcome["forked"] and problems:
                 outcome["error"] = problems[0]["message"]

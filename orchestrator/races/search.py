@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,17 +10,17 @@ from typing import cast
 
 from orchestrator.errors import CannotRun
 from orchestrator.protocol.ids import TestId
-from orchestrator.protocol.masking import without_secrets
+from orchestrator.protocol.masking import masked, without_secrets
 from orchestrator.protocol.trials import Trial
 from orchestrator.races import findings
 from orchestrator.races.hunt import Found, Hunt
 from orchestrator.races.rounds import Rounds
 from orchestrator.record.causes import grouped
-from orchestrator.record.types import Cell, Problem, Record, Search, Test
+from orchestrator.record.types import FAILING, Cell, Problem, Record, Search, Test
 from orchestrator.record.verdicts import settle
+from orchestrator.reports.common import first_few
 from orchestrator.reports.summary import searched
 from orchestrator.runner.job import Job, Options
-from orchestrator.runner.secrets import secrets_in
 from orchestrator.runner.shell.provisioning import gpus_for
 from orchestrator.runner.shell.worker_config import machine_matches
 
@@ -36,6 +35,7 @@ class Searcher:
         self, root: Path, options: Options, say: Callable[[str], None], replay: Trial | None
     ) -> None:
         self._root, self._options, self._say, self._replay = root, options, say, replay
+        self._met: set[str] = set()  # cells in which a trial came as far as a second thread
         self._announced: set[Found] = set()
         self._said_at = time.monotonic()
 
@@ -49,6 +49,11 @@ class Searcher:
                 for test in listed
                 if test["outcome"] != "not-run"
             ]
+            for test in listed:
+                if test["outcome"] in FAILING:
+                    _add_problem(
+                        cell, f"{test['id']} could not be collected: {test.get('message')}"
+                    )
             cell["narrowed"], cell["pytest_args"] = True, cell["pytest_args"][:-1]
             cell["search"] = _sum([])
             job = job._replace(hash_seed=cell["hash_seed"], shuffle_seed=cell.get("shuffle_seed"))
@@ -62,9 +67,12 @@ class Searcher:
             if not record.get("interrupted") and not self._hunt(job, cell, group, tests, seconds):
                 record["interrupted"] = True
         for cell in record["cells"]:
-            if not cell["search"]["tried"] and not cell.get("groups_without_gpu"):
-                reasons = Counter(test["message"] for test in cell["tests"]).most_common(1)
-                _add_problem(cell, ": ".join(["no test could be tried", *dict(reasons)]))
+            if cell["id"] not in self._met and not cell.get("groups_without_gpu"):
+                reasons = Counter(filter(None, (test.get("message") for test in cell["tests"])))
+                why = next(iter(dict(reasons.most_common(1))), "no pause was carried through")
+                _add_problem(cell, f"no test could be tried: {why}")
+            elif not (cell["search"]["lines"] or cell["search"]["shared"]):
+                cell.setdefault("notices", []).append("the tests that were tried call no library")
             cell["ended"] = record["ended"] = time.time()
         settle(record)
 
@@ -81,6 +89,10 @@ class Searcher:
             _add_problem(cell, str(error))
         except KeyboardInterrupt:
             rounds.was_interrupted = True
+        self._met.update([cell["id"]] * hunt.has_met)
+        for why, own in grouped((why, test) for test, why in hunt.voided.items()).items():
+            notice = f"pauses of {first_few(own, 1)} say nothing: {why}"
+            cell.setdefault("notices", []).append(masked(notice, rounds.secrets))
         gpus = gpus_for([job])
         rules = [rule for rule in job.cell.xfail if machine_matches(rule, gpus, ())]
         entries = [findings.entry_of(found, job, group, self._root, rules) for found in hunt.found]
@@ -89,7 +101,7 @@ class Searcher:
             Test(id=test, group=group, outcome="passed", threads=2, seconds=survey["seconds"])
             for test, survey in hunt.planner.surveys.items()
         ]
-        entries = without_secrets(entries, secrets_in([job.cell], os.environ))
+        entries = without_secrets(entries, rounds.secrets)
         # Of two for one place, a failure is kept.
         entries = sorted([*cell["tests"], *entries], key=lambda test: test["outcome"] == "failed")
         cell["tests"] = list({test["id"]: test for test in entries}.values())

@@ -13,7 +13,7 @@ from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_text
 from orchestrator.matrix.keys import SELECTORS
 from orchestrator.matrix.layers import merged
-from orchestrator.matrix.model import Cell, Group, Matrix, Project
+from orchestrator.matrix.model import Cell, Group, Matrix, Project, is_open
 from orchestrator.matrix.project import FOLDER
 from orchestrator.protocol import selectors
 from orchestrator.protocol.ids import TestId, function_of
@@ -76,7 +76,7 @@ def edits(
         before = (texts or {}).get(name) or read_text(project.root / name, name)
         try:
             after = _mended(before, list(_needs(findings, matrix, recorded)), matrix, recorded)
-            lazy = {cell.id for cell in matrix.cells if _is_open(cell, "collect")}
+            lazy = {cell.id for cell in matrix.cells if is_open(cell, "collect")}
             if any(finding.cause == "imports" and finding.cell in lazy for finding in findings):
                 after = matrix_text.with_all_imported(after)
             tomlkit.parse(after)
@@ -101,10 +101,15 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
             remedy = _OWN_FIXTURES
         for test in tests:
             origin = _group_now(cell, test, _uses(recorded, cell, test), finding.group)
+            if (
+                remedy is _OWN_FIXTURES
+                and origin.fixtures == "shared"
+                and not is_open(cell, "fixtures", origin.name)
+            ):
+                remedy = _ONE_THREAD  # what the user wrote is never changed
             is_mended = getattr(origin, remedy.key) == remedy.value
             is_mended |= remedy is _OWN_FIXTURES and origin.threads == 1
-            is_chosen = remedy is _OWN_FIXTURES and not _is_open(cell, "fixtures", origin.name)
-            if not (is_mended or is_chosen or origin.command):
+            if not (is_mended or origin.command):
                 state = "".join(finding.state[:1]) or "a setting" * (finding.owner == "process")
                 yield _Need(test, remedy, _reason(finding), cell, origin, state, finding.crashes)
 
@@ -183,11 +188,6 @@ def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -
 def _as_written(cell: Cell, group: str) -> dict[str, Any]:
     table = merged(layer.table for layer in cell.layers).get("groups", {}).get(group, {})
     return {name: setting for name, setting in table.items() if name not in SELECTORS}
-
-
-def _is_open(cell: Cell, key: str, group: str = "") -> bool:
-    """Whether the matrix leaves a key to its default. What the user wrote is never changed."""
-    return key not in _as_written(cell, group) and all(key not in own.table for own in cell.layers)
 
 
 def _is_alike_in_all(matrix: Matrix, group: str) -> bool:

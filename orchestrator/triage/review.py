@@ -61,12 +61,12 @@ def _passed_with_copies(test: Test) -> bool:
     return test["outcome"] == "passed" and test["threads"] > 1
 
 
-def _after_pausing(tests: Sequence[str], hunt: Hunt) -> tuple[str, str] | None:
+def _after_pausing(tests: Sequence[str], hunt: Hunt | None) -> tuple[str, str] | None:
     functions = set(map(function_of, tests))
-    for found in hunt.found:
+    for found in hunt.found if hunt else ():
         if not functions.isdisjoint(found.functions):
             return "still needed", f"pausing shows it: {title(found.verdict)}"
-    if functions - {function_of(test) for test in tests if hunt.has_tried_all_of(test)}:
+    if functions - {function_of(test) for test in tests if hunt and hunt.has_tried_all_of(test)}:
         return "not known", "it passed with copies, but pausing could not try all of it"
     return None
 

@@ -12,7 +12,7 @@ from orchestrator import files
 from orchestrator.errors import CannotRun
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix.model import Group
-from orchestrator.races.hunt import Hunt, pause_copies
+from orchestrator.races.hunt import Hunt
 from orchestrator.races.rounds import Rounds
 from orchestrator.record.causes import Failure, grouped, signatures
 from orchestrator.record.types import FAILING, Cell, Record, Test, module_of
@@ -107,9 +107,19 @@ class TrialRunner:
         self.bulk_runs += bool(cells)
         return cells
 
-    def pause_copies(self, cell: Cell, group: str, tests: Sequence[str], seconds: float) -> Hunt:
+    def pause_copies(
+        self, cell: Cell, group: str, tests: Sequence[str], seconds: float
+    ) -> Hunt | None:
+        """Look for a race between each test's copies. None if no trial can be run here."""
         rounds = Rounds(self.root, self.job(cell), group, self._options, self._listener.say)
-        return pause_copies(self.root, rounds, tests, seconds)
+        hunt = Hunt(self.root, rounds, tests, each_test=True)
+        try:
+            hunt.go_on(time.monotonic() + seconds)
+        except CannotRun:
+            return None
+        if rounds.was_interrupted:
+            raise KeyboardInterrupt
+        return hunt
 
     def seconds_of(self, failure: Failure) -> float:
         """How long the test takes when it does not hang."""

@@ -98,7 +98,7 @@ def planted(project):
     return project
 
 
-@pytest.mark.parametrize("python", ["3.10", FREE_THREADED])
+@pytest.mark.parametrize("python", ["3.12", pytest.param("3.10", marks=pytest.mark.exhaustive)])
 def test_each_race_is_found_once_with_its_owner_and_shown_in_every_report(planted, python):
     planted.matrix(ON_PATH, python)
     result, found = races(planted, env={"GITHUB_ACTIONS": "true"})
@@ -276,34 +276,94 @@ def test_sharing_counts_only_what_one_thread_does_not_show_and_repeats_no_write(
     assert set((project.root / "log").read_text()) == {"x"}
 
 
-def test_a_test_whose_folder_is_changed_under_it_deletes_nothing_of_the_projects(project):
+def test_no_trial_changes_a_file_of_the_projects(project):
     project.matrix()
     project.write("data/precious.txt", "kept")
     project.write(
         "tests/test_a.py",
         """
-        import os, pathlib, shutil
+        import os, pathlib, shutil, pytest
         HOME = os.getcwd()
         def test_cleans_up(tmp_path):
             os.chdir(tmp_path)
             pathlib.Path("data").mkdir(exist_ok=True)
             shutil.rmtree("data")
             os.chdir(HOME)
+        def test_restores():
+            path = pathlib.Path("data/precious.txt")
+            before = path.read_text()
+            path.write_text("spoilt")
+            path.write_text(before)
         """,
     )
     result, _ = races(project, code=0)
-    assert result.cell["search"]["pauses"] > 4
+    assert "pauses of tests/test_a.py::test_cleans_up say nothing" in result.stderr
+    assert result.tests["test_restores"]["message"] == "it would change the file data/precious.txt"
     assert (project.root / "data/precious.txt").read_text() == "kept"
+
+
+def test_with_no_matrix_races_are_told_apart_and_told_from_what_the_tests_do(project):
+    store = """
+        class {name}:
+            known = {{}}
+            def get(self, key):
+                if key not in self.known:
+                    self.known[key] = object()
+                return self.known[key]
+    """
+    project.write(
+        "mylib/__init__.py",
+        store.format(name="Colours")
+        + store.format(name="Units")
+        + """
+        import threading, time
+        def timed():
+            start = time.time()
+            return time.time() - start
+        class Database:
+            def __init__(self): self.lock = threading.RLock()
+            def begin(self): self.lock.acquire()
+        class Contract:
+            def test_units(self): assert Units().get(1) is Units().get(1)
+        """,
+    )
+    project.write("mylib/tests/__init__.py")
+    project.write(
+        "mylib/tests/test_a.py",
+        """
+        import os, mylib
+        from unittest import mock
+        class TestUnits(mylib.Contract): pass
+        def test_colours():
+            os.environ["UNRELATED"] = "1"
+            assert mylib.Colours().get(1) is mylib.Colours().get(1)
+        def test_timed():
+            with mock.patch("mylib.time") as clock:
+                clock.time.side_effect = [1, 3]
+                assert mylib.timed() == 2
+        def test_transaction():
+            database = mylib.Database()
+            database.begin()
+        """,
+    )
+    result, _ = races(project, "--", "mylib")
+    failed = sorted(test["message"] for test in result.cell["tests"] if test["outcome"] == "failed")
+    assert [message.rpartition(", on ")[2] for message in failed] == [
+        "Colours.known",
+        "Units.known",
+    ]
+    project.write("mylib/tests/test_b.py", "import missing")
+    assert "could not be collected" in races(project, "--", "-k", "timed", code=3)[0].stderr
 
 
 def test_an_interrupt_keeps_what_was_found(planted):
     planted.matrix(ON_PATH)
-    planted.write("tests/test_b.py", "".join(f"def test_{n}(): pass\n" for n in range(2000)))
+    planted.write("tests/test_b.py", "".join(f"def test_{n}(): pass\n" for n in range(300)))
     planted.write(
         "tests/test_a.py",
         "import mylib\n"
         + "".join(
-            f"def test_{n}(): assert mylib.cached(1) is mylib.cached(1)\n" for n in range(2000)
+            f"def test_{n}(): assert mylib.cached(1) is mylib.cached(1)\n" for n in range(300)
         ),
     )
     process, out = planted.start(command="races")

@@ -93,4 +93,7 @@ def test_a_setting_that_the_user_wrote_stays(tmp_path, where):
     write_matrix(tmp_path, f'collect = "lazy"\n{where}fixtures = "shared"\n{LAYOUTS["dotted"]}')
     shares = race("t/test_x.py::test_a", "g", passes_with_own_fixtures=True)
     imports = Finding("m-py3.14t-a", "t/test_x.py::test_b", "imports", (), {}, "", "g")
-    assert list(edits([shares, imports], load_project(tmp_path))) == []
+    [edit] = edits([shares, imports], load_project(tmp_path))
+    assert edit.after.startswith(edit.before.rstrip())
+    assert "per-thread" not in edit.after
+    assert '"all"' not in edit.after

@@ -1,10 +1,9 @@
-"""Keep a trial from doing to the user's files what its tests would not do by themselves."""
+"""Keep trials away from the user's files. A trial may end anywhere, with nothing restored."""
 
 from __future__ import annotations
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,48 +27,50 @@ class Refused(BaseException):
 
 
 class Guard:
-    """Refuses more as its `level` rises.
+    """Refuses any change to a file that the trial has not made, and more by its `level`.
 
-    `watching` rises to `temporary` when a test changes the working folder or a variable, since the
-    other test's paths may then lead elsewhere. `temporary` allows no process, and changes only in
-    temporary folders. `nothing` also forbids those, the network, and new threads.
+    `watching` becomes `no process` when a test changes the working folder or a variable, since the
+    other test's paths may then lead elsewhere. `nothing` also forbids all writing, the network and
+    new threads.
     """
 
     def __init__(self, root: str, basetemp: Path) -> None:
-        self.level: Literal["off", "watching", "temporary", "nothing"] = "off"
-        self.refused = ""
-        self.written: list[str] = []  # outside the temporary folders, while it is off
-        self._root, self._basetemp = Path(root), basetemp
-        self._temporary = Path(tempfile.gettempdir()).resolve()
+        self.level: Literal["files", "watching", "no process", "nothing"] = "files"
+        self.refused = ""  # the first deed
+        self.files: list[str] = []  # that it was refused, or has made in the project
+        self._root, self._own = Path(root), {basetemp}
         sys.addaudithook(self._audit)
 
-    def _is_temporary(self, path: Any) -> bool:
-        if isinstance(path, int) or path in (os.devnull, ":memory:"):
-            return True
-        real = Path(os.path.realpath(os.fsdecode(path)))
-        if real.is_relative_to(self._basetemp) or "__pycache__" in real.parts:
-            return True
-        return real.is_relative_to(self._temporary) and not real.is_relative_to(self._root)
+    def _refuse(self, deed: str) -> None:
+        if self.level != "nothing":  # there it is expected, and costs one statement
+            self.refused = self.refused or deed
+        raise Refused(deed)
+
+    def _check(self, event: str, name: Any) -> None:
+        if isinstance(name, int):
+            return
+        path = Path(os.path.realpath(os.fsdecode(name)))
+        if not self._own.isdisjoint([path, *path.parents]) or "__pycache__" in path.parts:
+            return
+        is_in_project = path.is_relative_to(self._root)
+        text = f"the file {path.relative_to(self._root) if is_in_project else path}"
+        if not os.path.lexists(path):
+            self._own.add(path)
+            self.files += [text] * is_in_project
+        elif os.path.isfile(path) or (os.path.isdir(path) and event not in ("os.mkdir", "open")):
+            self.files.append(text)
+            self._refuse(f"it would change {text}")
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not arguments[2] & _WRITING:
             return
-        paths = [arguments[place] for place in _FILE_EVENTS.get(event, ())]
+        if self.level == "nothing" and event.startswith((*_NOT_REPEATED, *_FILE_EVENTS)):
+            self._refuse(event)
+        if self.level in ("no process", "nothing") and event.startswith(_PROCESS_EVENTS):
+            self._refuse("it starts a process after a change to a variable or the working folder")
+        if self.level == "watching" and event in ("os.chdir", "os.putenv", "os.unsetenv"):
+            self.level = "watching" if "PYTEST_CURRENT_TEST" in str(arguments[0]) else "no process"
         # `shutil.rmtree` has been checked, and then names each file from a folder's descriptor.
-        is_within = event in ("os.remove", "os.rmdir") and arguments[1] != -1
-        lasting = [] if is_within else [path for path in paths if not self._is_temporary(path)]
-        if self.level == "off":
-            self.written += [f"the file {os.fsdecode(path)}" for path in lasting]
-            return
-        if self.level == "watching":
-            is_variable = event in ("os.putenv", "os.unsetenv")
-            if event == "os.chdir" or (is_variable and "PYTEST_CURRENT" not in str(arguments[0])):
-                self.level = "temporary"
-            return
-        forbidden = _PROCESS_EVENTS
-        if self.level == "nothing":
-            forbidden += (*_NOT_REPEATED, *_FILE_EVENTS)
-        if not (lasting or event.startswith(forbidden)):
-            return
-        self.refused = event
-        raise Refused(event)
+        if not (event in ("os.remove", "os.rmdir") and arguments[1] != -1):
+            for place in _FILE_EVENTS.get(event, ()):
+                self._check(event, arguments[place])

@@ -7,8 +7,11 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
+from ...protocol.masking import masked
+from ...protocol.messages import bounded
+from ...protocol.outcomes import without_colours
 from ...protocol.trials import Outcome
 from ...protocol.unpatched import Real, read_file
 from ..gauges import GIB, Process
@@ -41,13 +44,18 @@ class Idleness:
 class Monitor:
     """Makes a trial's two files, unless another worker has."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, secrets: Mapping[str, str]) -> None:
+        self._secrets = secrets
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._outcome = os.open(path, flags | os.O_EXCL, 0o600)
         self._stacks = os.open(f"{path}.stacks", flags, 0o600)
 
     def note(self, outcome: Outcome) -> None:
         Real.write(self._outcome, f"{json.dumps(outcome)}\n".encode())
+
+    def note_error(self, text: str, details: str) -> None:
+        text, details = (masked(without_colours(own), self._secrets) for own in (text, details))
+        self.note({"error": text.partition("\n")[0][:300], "details": bounded(details)})
 
     def close(self) -> None:
         os.close(self._outcome)

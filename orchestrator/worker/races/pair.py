@@ -115,7 +115,6 @@ class Pair:
 
         def run_traced(index: int) -> None:
             turns.step(index)
-            sys._getframe().f_trace_opcodes = True  # Python 3.12 needs one such frame beforehand
             sys.settrace(tracers[index])
             try:
                 call(self.items[index])
@@ -126,6 +125,8 @@ class Pair:
                 turns.is_done[index] = True
                 turns.pass_on(index)
 
+        # Python 3.12 needs one such frame beforehand, and crashes if that is still running.
+        (lambda: sys._getframe())().f_trace_opcodes = True
         monitor.take_output()
         for index in range(2):
             self._pool.submit(index, functools.partial(run_traced, index))

@@ -170,6 +170,8 @@ class Pauser(Tracer):
             self._hold(frame)
 
     def at_edge(self, frame: FrameType, event: str) -> None:
+        if event == "call" and self._stop.at in ("line", "write", "inside"):
+            self._process = process_state()
         is_counted = (event, self._calls) == (self._stop.at, self._stop.nth)
         if is_counted or (self._has_reached and event == "return"):
             self._hold(frame)
@@ -181,7 +183,7 @@ class Pauser(Tracer):
         while current:
             if self._zones.of_frame(current):
                 source = linecache.getline(current.f_globals["__file__"], current.f_lineno).strip()
-                function = current.f_code.co_name
+                function = getattr(current.f_code, "co_qualname", current.f_code.co_name)
                 stack.append((self.file_of(current), current.f_lineno, function, source))
             current = current.f_back
         began = Real.clock()

@@ -18,7 +18,6 @@ from typing import Any
 import pytest
 
 from ...protocol.ids import module_of
-from ...protocol.messages import bounded
 from ...protocol.trials import TRIALS, Held, Plan, Trial, trial_from
 from ...protocol.unpatched import Real
 from ..collect.collection import Collection
@@ -26,7 +25,7 @@ from ..compat.pytest_internals import basetemp_of, recording_warnings
 from ..cuda import driver
 from ..health.sanitizer import SanitizerWatch
 from ..link import Link
-from ..results import error_text, without_colours
+from ..results import error_text
 from .guard import Guard
 from .monitor import Monitor
 from .pair import Pair
@@ -51,9 +50,7 @@ class Trials:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:  # only a subtest is reported here
-            self._monitor.note(
-                {"error": "a subtest failed", "details": bounded(report.longreprtext)}
-            )
+            self._monitor.note_error("a subtest failed", report.longreprtext)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -74,7 +71,9 @@ class Trials:
         end = Real.clock() + plan["seconds"]
         for number, trial in trials.items():
             try:
-                self._monitor = Monitor(os.path.join(plan["folder"], str(number)))
+                self._monitor = Monitor(
+                    os.path.join(plan["folder"], str(number)), worker["secrets"]
+                )
             except FileExistsError:
                 continue
             self._link.begin("start-up")
@@ -120,37 +119,39 @@ class Trials:
             return self._monitor.note({"void": "it is marked thread_unsafe"})
         random.seed(0)
         self._never_left.enter_context(recording_warnings(first.config, "runtest", first))
+        zones.add_test(first)
+        zones.add_test(second)
         if trial.method == "share":
             Sharing(trial, zones, guard, self._monitor).run(first)
             gc.collect()
             return None
-        guard.level = "watching" if trial.method == "pause" else "off"
-        pair = Pair(first, second)
+        is_pause, pair = trial.method == "pause", Pair(first, second)
+        guard.level = "watching" if first is not second else "files"
         try:
             with pair.set_up():
-                run = self._pause if trial.method == "pause" else self._survey
-                if failure := run(trial, zones, pair):
+                if is_pause and guard.level == "files":
+                    guard.level = "watching"
+                failure = (self._pause if is_pause else self._survey)(trial, zones, pair)
+                guard.level = "files"
+                if failure:
                     self._note_failure(zones, *failure)
         except BaseException as error:
             self._monitor.note({"void": f"its set-up ends in {error_text(error).splitlines()[0]}"})
-        self._monitor.note({"files": guard.written[:10]})
+        self._monitor.note({"files": guard.files[-10:]})
         if guard.refused:
-            self._monitor.note({"void": f"{guard.refused} was refused"})
+            self._monitor.note({"void": guard.refused})
         return None
 
     def _note_failure(self, zones: Zones, item: pytest.Item, error: BaseException) -> None:
-        line = error_text(error).splitlines()[0][:300]
         if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
-            self._monitor.note({"void": line})
+            self._monitor.note({"void": error_text(error).splitlines()[0]})
             return
         *_, (frame, number) = traceback.walk_tb(error.__traceback__)
         code = frame.f_code
         self._monitor.note({"raised_at": (zones.label(code.co_filename), number, code.co_name)})
         item.config.option.tbstyle = "short"
-        details = str(item.repr_failure(pytest.ExceptionInfo.from_exception(error)))
-        self._monitor.note(
-            {"error": without_colours(line), "details": bounded(without_colours(details))}
-        )
+        details = item.repr_failure(pytest.ExceptionInfo.from_exception(error))
+        self._monitor.note_error(error_text(error), str(details))
 
     def _survey(self, trial: Trial, zones: Zones, pair: Pair) -> Any:
         surveyor = Surveyor(zones, pair, self._old)

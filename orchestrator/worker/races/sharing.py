@@ -185,6 +185,8 @@ class Sharing:
         most_seconds = 20 * trial.seconds + 2 * trial.patience + 3 * DEADLOCK_SECONDS
         for _ in self._monitor.polls(most_seconds, lambda: not any(map(Thread.is_alive, threads))):
             if idleness.seconds(tuple(self._steps), threads) > trial.patience + DEADLOCK_SECONDS:
+                if not all(map(Thread.is_alive, threads)):  # one has left with a lock that it took
+                    self._monitor.give_up()
                 self._monitor.end_in_deadlock()
             spent = process_time() - spent_before
             if spent > trial.seconds + _SLOW_SECONDS:
@@ -194,7 +196,7 @@ class Sharing:
             elif spent > spent_by_phase + _PHASE_SECONDS and not self._is_over:
                 spent_by_phase = spent
                 next_phase()
-        self._guard.level = "temporary"
+        self._guard.level = "files"
 
     def _execute(self, batch: list[CodeType], names: dict[str, Any], keeps_names: bool) -> None:
         """With `keeps_names`, what a statement assigns replaces the shared object in this batch."""
@@ -220,4 +222,4 @@ class Sharing:
             self._is_over = True
             first, _own_frame, *lines = traceback.format_exception(error, chain=False)
             self._monitor.note({"raised_at": (self._zones.label(file), line, function)})
-            self._monitor.note({"error": lines[-1].strip(), "details": "".join([first, *lines])})
+            self._monitor.note_error(lines[-1], "".join([first, *lines]))

@@ -128,7 +128,7 @@ class Surveyor(Tracer):
         if event == "return":
             return
         place = self.file_of(frame), frame.f_lineno
-        self._files[place[0]] = zone
+        self._files[place[0]] = min(zone, self._files.get(place[0], zone))  # "library", if any is
         self._times[place] = nth = self._times[place] + 1
         while self._written:
             self._touch((*place, nth, "follows a write", self._written.pop()))

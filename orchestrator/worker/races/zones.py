@@ -17,10 +17,12 @@ from ...protocol.trials import Zone, label
 from ..compat.pytest_internals import conftests_of
 
 _TOOLS = sys.stdlib_module_names | {"_orchestrator", "_pytest", "pluggy", "pytest"}
+# A helper that is taken for the library costs a finding too many, and never one too few.
+_FOLDERS = ("test", "tests", "testing")
 
 
 class Zones:
-    """The suite is the test modules, the conftest files, and what no package owns beside them.
+    """The suite is the test modules, the conftest files, and the folders of tests around them.
 
     The library is what the project installed from its own sources, or all else if that is nothing.
     """
@@ -28,18 +30,16 @@ class Zones:
     def __init__(self, config: pytest.Config, modules: Iterable[Path], root: str) -> None:
         self.label = functools.cache(lambda path: label(path, root))
         self._suite = {*modules, *map(Path, conftests_of(config))}
-        given = (config.invocation_params.dir / argument for argument in config.args)
-        folders = {*(module.parent for module in modules), *given}
-        self._folders = folders - {Path(root), config.rootpath}
-        self._packages: set[str] = set()
+        self._tests: set[int] = set()  # the code of those that a library's class provides
+        self._folders = {
+            next((folder for folder in module.parents if folder.name.lower() in _FOLDERS), None)
+            for module in self._suite
+        } - {Path(root), *Path(root).parents}
         self._own_packages: set[str] = set()
         for distribution in metadata.distributions():
-            record = (distribution.read_text("RECORD") or "").splitlines()
-            names = {line.partition("/")[0].partition(".")[0] for line in record}
-            names.add(str(distribution.name).lower().replace("-", "_"))  # of an editable install
-            self._packages |= names
             if '"file:' in (distribution.read_text("direct_url.json") or ""):
-                self._own_packages |= names
+                record = (distribution.read_text("RECORD") or "").splitlines()
+                self._own_packages |= {line.partition("/")[0].partition(".")[0] for line in record}
         self._of_file = functools.cache(self._zone_of)
         # Asking now also saves each fork the work.
         library = [name for name in sys.modules.copy() if self.of_module(name) == "library"]
@@ -53,16 +53,21 @@ class Zones:
             return "suite"
         if package in _TOOLS:
             return None
-        if package not in self._packages and not self._folders.isdisjoint(path.parents):
+        if not self._folders.isdisjoint(path.parents):
             return "suite"
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
         is_foreign = is_installed and self._own_packages and package not in self._own_packages
         return None if is_foreign else "library"
 
+    def add_test(self, item: pytest.Function) -> None:
+        self._tests.add(id(getattr(inspect.unwrap(item.function), "__code__", None)))
+
     def of_frame(self, frame: FrameType) -> Zone | None:
         file = frame.f_globals.get("__file__")  # hypothesis forges the code's own
         if not isinstance(file, str) or frame.f_code.co_filename.startswith("<"):
             return None
+        if id(frame.f_code) in self._tests:
+            return "suite"
         return self._of_file(str(frame.f_globals.get("__name__")), file)
 
     def of_module(self, name: str) -> Zone | None:
