@@ -78,14 +78,16 @@ class Bench:
         """Seconds of each whole process, by contestant. The order turns from round to round."""
         names = list(contestants)
         seconds = {name: [] for name in names}
+        self.processor_seconds = {name: [] for name in names}  # with their children's
         for number in range(-warm_up, self.rounds or rounds):
             turn = max(number, 0) % len(names)
             for name in names[turn:] + names[:turn]:
                 before(name)
-                start = time.perf_counter()
+                start, used = time.perf_counter(), sum(os.times()[2:4])
                 self.call(contestants[name], expect)
                 if number >= 0:
                     seconds[name].append(time.perf_counter() - start)
+                    self.processor_seconds[name].append(sum(os.times()[2:4]) - used)
                     if seconds[name][-1] > 10:
                         print(f"    {name}: {seconds[name][-1]:.1f} s", flush=True)
         return seconds

@@ -13,4 +13,6 @@ def measure(bench):
         "xdist -n auto": [xdist / "pytest", "-q", "-n", "auto", "--junitxml=xdist.xml"],
     }
     show_all(bench.race(contestants, rounds=5), "plain pytest")
+    print("  processor time:")
+    show_all(bench.processor_seconds, "plain pytest")
     bench.expect_passes(10_000)

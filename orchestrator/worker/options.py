@@ -138,7 +138,7 @@ class Options:
     def pytest_configure(self, config: pytest.Config) -> None:
         reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
         if reporter:
-            pytest_internals.hide_file_names(reporter)  # or one would start the text of a crash
+            pytest_internals.hide_progress(reporter)  # or it would start the text of a crash
             if chars := "".join(char for char in reporter.reportchars if char in "sxXp"):
                 self.taken["report_chars"] = chars
         if cov.settings_of(config) != self._coverage_settings:

@@ -71,10 +71,10 @@ OF_PYTEST = """
         internals.stop_caching_failures(pytestconfig)
         assert len(pytestconfig.pluginmanager.get_plugins()) == before - 2
 
-    def test_drop_own_sections_and_hide_file_names(pytestconfig):
+    def test_drop_own_sections_and_hide_progress(pytestconfig):
         reporter = pytest.TerminalReporter(pytestconfig, written := io.StringIO())
         internals.drop_own_sections(reporter)
-        internals.hide_file_names(reporter)
+        internals.hide_progress(reporter)
         reporter.pytest_runtest_logstart("a.py::a", ("a.py", 0, "a"))
         reporter.summary_stats()
         assert written.getvalue() == ""

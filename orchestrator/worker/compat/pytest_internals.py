@@ -184,8 +184,9 @@ def catch_junit_calls(
     return take_attributes
 
 
-def hide_file_names(reporter: pytest.TerminalReporter) -> None:
-    reporter.showfspath = False
+def hide_progress(reporter: pytest.TerminalReporter) -> None:
+    """Print no file names, and no percentage, which would be that of one worker's module."""
+    reporter.showfspath = reporter._show_progress_info = False
 
 
 def drop_own_sections(reporter: pytest.TerminalReporter) -> None:

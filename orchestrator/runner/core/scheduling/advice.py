@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ def advice(
         return {}
     began = min(worker["started"] for worker in workers)
     took = max(worker.get("ended", 0) for worker in workers) - began
+    if took <= _LEAST_SECONDS:
+        return {}
     pairs = list(zip(queues, cells, strict=True))
     possible = _shortest_possible(pairs, scheduler)
     losses = [loss for own, cell in pairs for loss in _narrow_groups(own, cell, possible)]
@@ -53,7 +55,9 @@ def advice(
 
 
 def _seconds(test: Test) -> float:
-    return sum(attempt["seconds"] for attempt in test.get("attempts", [test]))
+    return (
+        sum(own["seconds"] for own in test["attempts"]) if "attempts" in test else test["seconds"]
+    )
 
 
 def _shortest_possible(pairs: Sequence[tuple[Queues, Cell]], scheduler: Scheduler) -> float:
@@ -62,10 +66,10 @@ def _shortest_possible(pairs: Sequence[tuple[Queues, Cell]], scheduler: Schedule
     for own, cell in pairs:
         for test in cell["tests"]:
             if queue := own.get(test["group"]):
-                share = scheduler.weight(queue) / scheduler.capacity
-                spread += _seconds(test) * (1 if queue.group.exclusive else share)
-                on_gpus += _seconds(test) if queue.group.gpus else 0
-                longest = max(longest, _seconds(test))
+                seconds, share = _seconds(test), scheduler.weight(queue) / scheduler.capacity
+                spread += seconds * (1 if queue.group.exclusive else share)
+                on_gpus += seconds if queue.group.gpus else 0
+                longest = max(longest, seconds)
     return max(spread, longest, 2 * math.sqrt(on_gpus * CONTEXT_SECONDS))
 
 
@@ -77,15 +81,16 @@ def _is_declared(cell: Cell, group: Group, key: str) -> bool:
 
 def _narrow_groups(own: Queues, cell: Cell, possible: float) -> Iterator[_Loss]:
     matrix = cell.get("matrix", "")
-    by_group: dict[str, Counter[str]] = {name: Counter() for name in own}
+    by_group: dict[str, dict[str, float]] = {name: defaultdict(float) for name in own}
     for test in cell["tests"]:
         if test["group"] in by_group:
-            by_group[test["group"]].update({module_of(test["id"]): _seconds(test)})
+            by_group[test["group"]][module_of(test["id"])] += _seconds(test)
     for name, queue in own.items():
         group, modules = queue.group, by_group[name]
         if not modules or group.exclusive or group.command or queue.is_held_to_one_worker:
             continue
-        [(module, longest)], total = modules.most_common(1), sum(modules.values())
+        module = max(modules, key=modules.__getitem__)
+        longest, total = modules[module], sum(modules.values())
         where = f"add to [groups.{name}] of matrix {matrix}"
         if group.workers == 1:
             if _is_declared(cell, group, "workers"):
