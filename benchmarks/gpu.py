@@ -21,6 +21,8 @@ split = "test"
 tests = {FOLDERS}
 pytest-args = {MARKERS}
 """
+# Five of these tests wait for the device thousands of times, and slow each other down.
+APART = f'groups.unique.paths = "{FOLDERS[1]}/test_add_remove.py::TestUnique"'
 FAILURES = 14
 FAILING = f"""
 
@@ -59,6 +61,14 @@ def _ours(bench, name, settings=""):
     return _with_cache(bench, "ours", ORCHESTRATOR, "run", name, "--out", f"out/{name}")
 
 
+def _modes():
+    """BEST_XDIST, such as "-n 8 --dist worksteal", saves GPU time. Commas part several to try."""
+    cpus = available_cpus()
+    every = [f"-n {cpus * quarters // 4} --dist worksteal" for quarters in (1, 2, 3, 4)]
+    every += [f"-n {cpus} --dist {mode}" for mode in ("load", "loadfile")]
+    return os.environ["BEST_XDIST"].split(",") if "BEST_XDIST" in os.environ else every
+
+
 def measure(bench):
     python = shutil.which("python3")
     # It also reads the compiler from disk, which the first contestant would otherwise pay for.
@@ -69,27 +79,26 @@ def measure(bench):
     pytest = [python, "-m", "pytest", "-q", *FOLDERS, *MARKERS, "--junitxml=out/xdist/junit.xml"]
     pytest = _with_cache(bench, "xdist", *pytest)
     bench.call([*pytest, "--collect-only"])  # writes the rewritten modules' bytecode
-    rounds, bench.rounds = bench.rounds or 3, None
-    mode = _best_mode(bench, pytest)
-    xdist, history = f"xdist {mode}", bench.root / ".orchestrator/history"
+    xdist = {f"xdist {mode}": [*pytest, *mode.split()] for mode in _modes()}
+    history = bench.root / ".orchestrator/history"
 
-    def race(contestants, against, before=lambda name: None):
-        show_all(
-            bench.race(contestants, rounds, before=before, warm_up=False, expect=None), against
-        )
+    def race(contestants, peers, before=lambda name: None):
+        seconds = bench.race(contestants, rounds=3, before=before, warm_up=False, expect=None)
+        show_all(seconds, fastest(seconds, peers))
 
     def forget(name):
-        shutil.rmtree(bench.folder / ("cache-xdist" if name == xdist else "cache-ours"), True)
-        if name != xdist:
+        shutil.rmtree(bench.folder / ("cache-xdist" if name in xdist else "cache-ours"), True)
+        if name not in xdist:
             shutil.rmtree(history, ignore_errors=True)
 
-    ours, theirs = _ours(bench, "m"), [*pytest, *mode.split()]
-    race({"first run, empty cache": ours, xdist: theirs}, xdist, forget)
+    ours, apart = _ours(bench, "m"), _ours(bench, "apart", APART)
+    race({"first run, empty cache": ours, **xdist}, xdist, forget)
     expected = _outcomes(bench, "xdist")
     assert _outcomes(bench, "m") == expected, (_outcomes(bench, "m"), expected)
-    bench.call(ours, expect=None)  # for timings that were taken with a warm cache
-    race({"with timings, warm cache": ours, xdist: theirs}, xdist)
-    assert _outcomes(bench, "m") == _outcomes(bench, "xdist") == expected
+    for command in (ours, apart):  # for timings that were taken with a warm cache
+        bench.call(command, expect=None)
+    race({"with timings, warm cache": ours, "with one class apart": apart, **xdist}, xdist)
+    assert all(_outcomes(bench, name) == expected for name in ("m", "apart", "xdist"))
 
     with (bench.root / FOLDERS[0] / "test_comparison.py").open("a") as module:
         module.write(FAILING)
@@ -106,23 +115,8 @@ def measure(bench):
         shutil.copy(history / f"{last}-env.json", history / f"{name}-env.json")
 
     print(f"  with {FAILURES} failures added:")
-    race(red, "continue", remember)
+    race(red, ["continue"], remember)
     for name in red:
         assert _outcomes(bench, name) == expected + Counter(failure=FAILURES)
     facts = bench.record("out/m")["cells"][0]["facts"]
     print(f"  {facts['gpu']}, driver {facts['driver']}, Python {facts['python']}; {dict(expected)}")
-
-
-def _best_mode(bench, pytest):
-    """BEST_XDIST, such as "-n 16 --dist worksteal", saves GPU time. Commas part several to try."""
-    every = ",".join(
-        f"-n {available_cpus() * quarters // 4} --dist {mode}"
-        for mode in ("load", "loadfile", "worksteal")
-        for quarters in (2, 3, 4)
-    )
-    modes = os.environ.get("BEST_XDIST", every).split(",")
-    if len(modes) == 1:
-        return modes[0]
-    commands = {mode: [*pytest, *mode.split()] for mode in modes}
-    bench.call(commands[modes[-1]], expect=None)  # fills the kernel cache
-    return fastest(bench.race(commands, rounds=1, warm_up=False, expect=None), modes)

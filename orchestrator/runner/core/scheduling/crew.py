@@ -69,7 +69,7 @@ class Crew:
                 in_hand[module] + timing.tests_waiting(module),
                 is_sure=is_sure,
             )
-            for module in turnover.modules
+            for module in (turnover.losses if is_sure else in_hand)
         )
 
     def has_use_for(self, worker: Worker) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from orchestrator.runner.core.scheduling.timing import Timing
 
 BATCH_SECONDS = 0.05
+_MOST_PUT_OFF = 16  # with more such modules, the end of the run has no room for their failures
 
 
 class Share:
@@ -51,6 +52,9 @@ class Shares:
     def _is_open(self, share: Share, taker: object) -> bool:
         return share.taker is None or share.taker is taker or not self.may_reorder
 
+    def _is_put_off(self, share: Share) -> bool:
+        return share.module in self.put_off and len(self.put_off) <= _MOST_PUT_OFF
+
     def best(self, taker: object, module: str | None, *, anywhere: bool = True) -> Share | None:
         """The share that a worker which has been in `module` should take from next."""
 
@@ -58,7 +62,7 @@ class Shares:
             is_open = self._is_open(share, taker)
             return (
                 share.long_seconds * is_open,
-                share.module not in self.put_off,
+                not self._is_put_off(share),
                 share.taker is taker,
                 is_open and self.may_reorder,
                 share.module == module,
@@ -70,7 +74,7 @@ class Shares:
 
     def goes_before(self, share: Share, taker: object, longest: float) -> bool:
         """Whether a share goes before an unopened module whose longest test is this long."""
-        is_due = (share.long_seconds, share.module not in self.put_off) >= (longest, True)
+        is_due = (share.long_seconds, not self._is_put_off(share)) >= (longest, True)
         return is_due and self._is_open(share, taker)
 
     def claim(self, share: Share, taker: object) -> Share:
