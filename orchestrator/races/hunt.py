@@ -46,6 +46,10 @@ class Hunt:
         self.planner = Planner(tests, each_test, has_run_states=sys.platform == "linux")
         self.found: list[Found] = []
 
+    @property
+    def was_interrupted(self) -> bool:
+        return self._rounds.was_interrupted
+
     def go_on(self, deadline: float, after_round: Callable[[], None] = lambda: None) -> None:
         """Try until the deadline, or until all is tried. What went wrong is checked in any case."""
         rounds, length = self._rounds, float(_FIRST_ROUND)
@@ -79,7 +83,7 @@ class Hunt:
         """Run trials and take in their outcomes. Returns those for which there was no time."""
         outcomes = self._rounds.run(trials, seconds)
         for number, outcome in outcomes.items():
-            if outcome.get("ended") or not self._rounds.was_interrupted:
+            if outcome.get("ended") or not self.was_interrupted:
                 self._hear(trials[number], outcome)
         return [trial for number, trial in enumerate(trials) if number not in outcomes]
 
@@ -144,13 +148,13 @@ class Hunt:
         return planner.retired.isdisjoint([function_of(trial.test), (trial.test, trial.other)])
 
     def check_suspects(self) -> None:
-        while not self._rounds.was_interrupted and (chosen := self._next_suspects()):
+        while not self.was_interrupted and (chosen := self._next_suspects()):
             checks = [judging.checks(suspect) for suspect in chosen]
             trials = [trial for own in checks for trial in own.values()]
             outcomes: dict[int, Outcome] = {}
             while left := [number for number in range(len(trials)) if number not in outcomes]:
                 ran = self._rounds.run([trials[number] for number in left], 3600)
-                if self._rounds.was_interrupted:
+                if self.was_interrupted:
                     return
                 outcomes.update((left[place], outcome) for place, outcome in ran.items())
             in_order = (outcomes[number] for number in range(len(trials)))

@@ -38,6 +38,10 @@ class Rounds:
         self.was_interrupted = False
         self.secrets = secrets_in([job.cell], os.environ)
 
+    def interrupt(self, *_: object) -> None:
+        """For a signal that comes between two rounds."""
+        self.was_interrupted = True
+
     def run(self, trials: Sequence[Trial], seconds: float) -> dict[int, Outcome]:
         """The outcomes, by place in `trials`, of those that could be begun within `seconds`."""
         count = min(self.workers, len(trials)) if self.may_fork else len(trials)
@@ -58,7 +62,7 @@ class Rounds:
             finished = run(self._root, jobs, options, Path(folder, "run"), self._listener)
             if finished.write_error:
                 raise finished.write_error
-            self.was_interrupted = bool(finished.record.get("interrupted"))
+            self.was_interrupted |= bool(finished.record.get("interrupted"))
             cells = finished.record["cells"]
             outcomes = {
                 number: self._read(path, cells[number % count])

@@ -21,6 +21,7 @@ from orchestrator.record.verdicts import settle
 from orchestrator.reports.common import first_few
 from orchestrator.reports.summary import searched
 from orchestrator.runner.job import Job, Options
+from orchestrator.runner.run import interrupts_go_to
 from orchestrator.runner.shell.provisioning import gpus_for
 from orchestrator.runner.shell.worker_config import machine_matches
 
@@ -81,14 +82,13 @@ class Searcher:
         rounds = Rounds(self._root, job, group, self._options, self._say)
         hunt = Hunt(self._root, rounds, tests)
         try:
-            if self._replay:
-                self._again(hunt, self._replay, tests)
-            else:
-                hunt.go_on(time.monotonic() + seconds, lambda: self._tell(hunt, job, group))
+            with interrupts_go_to(rounds.interrupt):
+                if self._replay:
+                    self._again(hunt, self._replay, tests)
+                else:
+                    hunt.go_on(time.monotonic() + seconds, lambda: self._tell(hunt, job, group))
         except CannotRun as error:
             _add_problem(cell, str(error))
-        except KeyboardInterrupt:
-            rounds.was_interrupted = True
         self._met.update([cell["id"]] * hunt.has_met)
         for why, own in grouped((why, test) for test, why in hunt.voided.items()).items():
             notice = f"pauses of {first_few(own, 1)} say nothing: {why}"
@@ -110,7 +110,7 @@ class Searcher:
 
     def _again(self, hunt: Hunt, trial: Trial, tests: list[str]) -> None:
         surveys = [Trial("survey", test) for test in tests]
-        while surveys:
+        while surveys and not hunt.was_interrupted:
             surveys = hunt.run(surveys, 3600)
         if trial.test not in hunt.planner.surveys or hunt.planner.left_out:
             raise CannotRun(
