@@ -222,7 +222,7 @@ def array_library(failures=0, after_failure="restart", compiles=False):
 
 def chain(fate, **settings):
     """A module in which 14 tests each use up a worker that takes 10 s to start."""
-    cases = [Case(f"test_{n}.py::test_{test}", 0.1) for n in range(3) for test in range(20)]
+    cases = [Case(f"test_{module}.py::test_it") for module in range(3)]
     cases += [
         Case(f"test_red.py::test_{test}", 0.1, fates=("passed" if test % 2 else fate,))
         for test in range(28)

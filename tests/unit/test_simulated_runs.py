@@ -98,9 +98,9 @@ def test_failures_in_one_module_cost_a_shared_suite_next_to_nothing():
 @pytest.mark.parametrize(
     ("fate", "settings", "seconds"),
     [
-        ("poison", {}, 30),
+        ("poison", {}, 50),
         ("poison", {"split": "test"}, 30),
-        ("crashed", {}, 30),
+        ("crashed", {}, 50),
         ("passed", {"isolate": "test"}, 170),
     ],
 )

@@ -88,7 +88,7 @@ class Crew:
         """A module whose import loads the suite's libraries, and cannot disturb its own tests."""
         if self.workers[worker].has_imported or self.queue.group.isolate != "none":
             return None
-        timing, in_use = self.queue.timing, {own.module for own in self.staying if not own.is_idle}
-        through = (module for module in timing.modules_timed() if not timing.tests_waiting(module))
+        in_use = {own.module for own in self.staying if not own.is_idle}
+        through = self.queue.timing.modules_handed_out()
         is_shared = self.queue.group.split == "test"
         return next((module for module in through if is_shared or module not in in_use), None)

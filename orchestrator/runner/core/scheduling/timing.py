@@ -107,8 +107,10 @@ class Timing:
     def tests_timed(self, module: str) -> int:
         return self._modules[module].timed
 
-    def modules_timed(self) -> list[str]:
-        return [module for module, seen in self._modules.items() if seen.timed]
+    def modules_handed_out(self) -> list[str]:
+        """The collected modules of which no test waits any more."""
+        modules = self._modules.items()
+        return [module for module, seen in modules if seen.tests and not seen.waiting_tests]
 
     def tests_waiting(self, module: str) -> int:
         return self._modules[module].waiting_tests
