@@ -71,7 +71,7 @@ OTHERS = {
         "railroad-diagrams jinja2",
     ),
     "sqlparse==0.6.1": ("tests", ""),
-    "yarl==1.25.1": ("tests", "pytest-cov covdefaults pytest-xdist hypothesis"),
+    "yarl==1.25.1": ("tests", "pytest-cov covdefaults cython pytest-xdist hypothesis"),
 }
 
 
