@@ -1,4 +1,4 @@
-"""10,000 simulated runs with faults, and simulated run times against their lower bound"""
+"""simulated runs with faults, and simulated run times against their lower bound"""
 
 import sys
 from pathlib import Path

@@ -144,8 +144,8 @@ class Timing:
         )
 
     def _sums(self) -> _Sums:
-        while self._changed:
-            module = self._changed.pop()
+        changed, self._changed = self._changed, set()  # popping from a once large set is slow
+        for module in changed:
             old, self._parts[module] = self._parts.get(module, _Sums()), self._part(module)
             self._total = self._total.replacing(old, self._parts[module])
         return self._total
