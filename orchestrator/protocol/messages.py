@@ -160,6 +160,7 @@ class NodeDown(TypedDict):
     worker: str
     retried: list[str]  # pytest's ids of the failures that get another attempt
     death: "NotRequired[str]"
+    failed_to_warm_up: "NotRequired[bool]"  # so its import's errors do not count
 
 
 class Finish(TypedDict):

@@ -98,6 +98,7 @@ class _CellBuilder:
     def add_import(self, module: str, sender: str) -> None:
         worker = self.workers[sender]
         worker["modules"].append(module)
+        worker.setdefault("imported_after", []).append(len(worker["tests"]))
         if not worker["tests"]:
             worker["imported_first"] = len(worker["modules"])
 

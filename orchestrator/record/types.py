@@ -67,6 +67,7 @@ class WorkerDetails(TypedDict, total=False):
 
     ready: float  # when pytest had started
     imported_first: int  # how many of its `modules` it imported before it ran any test
+    imported_after: list[int]  # for each of its `modules`, how many tests it had run by then
     ended: float
     exit: str  # why it ended
     log: str  # relative to the record's folder

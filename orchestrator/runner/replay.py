@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,14 +120,14 @@ def script_of(group: str, entries: Iterable[str]) -> Script:
 
 def history_of(worker: types.Worker) -> list[str]:
     """What a worker did, in order: each module as it was imported, and each test."""
-    modules = iter(worker["modules"])
+    modules, after = deque(worker["modules"]), deque(worker.get("imported_after", ()))
     entries: dict[str, None] = {}
-    for test_id in worker["tests"]:
-        if module_of(test_id) not in entries:
-            for module in modules:
-                entries[module] = None
-                if module == module_of(test_id):
-                    break
+    for ran, test_id in enumerate(worker["tests"]):
+        while after and after[0] <= ran:
+            after.popleft()
+            entries[modules.popleft()] = None
+        while modules and not after and module_of(test_id) not in entries:  # an older record
+            entries[modules.popleft()] = None
         entries[test_id] = None
     return [*entries, *modules]
 

@@ -53,10 +53,12 @@ class Suite:
     start_seconds: float = 0.3
     library_seconds: float = 0.0  # that a worker's first import takes on top
     import_seconds: float = 0.0
+    teardown_seconds: float = 0.0  # of a worker's last fixtures
     exit_seconds: float = 0.0
     needs_lead: bool = False
     build_seconds: float = 0.0
     fatal_imports: tuple = ()
+    second_imports: dict = field(default_factory=dict)  # by module: error or crashed
 
     def __post_init__(self):
         self.cell = make_cell(self.name, "m", {"python": self.python}, self.settings)
@@ -109,6 +111,7 @@ class Simulation:
         self.starts, self.explanations = [], []
         self.begun = []  # the time, the cell and the id of each attempt
         self.attempts, self.settled = Counter(), Counter()
+        self.imports = Counter()
         self.most_at_once = 0
         self._living, self._programs, self._deaf, self._asking = {}, {}, set(), set()
         self._agenda, self._order = [], itertools.count()
@@ -276,6 +279,7 @@ class Simulation:
             yield {"e": "retire", "reason": "its cell has stopped"}
         else:
             yield from self._loop(suite, start)
+            yield suite.teardown_seconds
         yield begin("shutdown")
         yield suite.exit_seconds
         yield {"e": "done"}
@@ -293,10 +297,20 @@ class Simulation:
                 yield suite.import_seconds + library_seconds
                 library_seconds = 0
                 is_broken = module in start.broken
-                if module in suite.fatal_imports and not is_broken:
+                self.imports[module] += 1
+                fate = suite.second_imports.get(module) if self.imports[module] > 1 else None
+                if (module in suite.fatal_imports or fate == "crashed") and not is_broken:
                     yield CRASH
                 tests = {case.id: case.group for case in suite.modules[module] if not is_broken}
-                yield {"e": "collected", "module": module, "tests": tests, "errors": []}
+                error = {
+                    "id": module,
+                    "outcome": "error",
+                    "message": "",
+                    "seconds": 0,
+                    "threads": 0,
+                }
+                tests, errors = ({}, [error]) if fate == "error" else (tests, [])
+                yield {"e": "collected", "module": module, "tests": tests, "errors": errors}
                 continue
             batch_began, failures = self.time, 0
             for index, case in enumerate(map(suite.by_id.get, command["tests"])):

@@ -1,11 +1,14 @@
 """The state machine, driven by the simulator."""
 
+import itertools
+
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from scenarios import GPU_HOST, array_library, chain, check, even_workload, lower_bound, random_run
 from simulator import Case, Machine, Simulation, Suite
 
+from orchestrator.runner import replay
 from orchestrator.runner.core.history import History
 from orchestrator.runner.job import Options
 
@@ -111,6 +114,46 @@ def test_workers_stand_by_where_tests_use_them_up(fate, settings, seconds):
     assert run.time < seconds
     passing = {case.id for case in suite.cases if case.fates == ("passed",)}
     assert {test for test, outcome in run.outcomes().items() if outcome == "passed"} == passing
+
+
+@pytest.mark.parametrize("fate", ["error", "crashed"])
+def test_a_module_that_fails_only_in_a_warm_up_stays_green(fate):
+    suite = chain("failed")
+    suite.second_imports = {f"test_{module}.py": fate for module in range(3)}
+    run = Simulation([suite], GPU_HOST)
+    assert max(run.imports[module] for module in suite.second_imports) > 1
+    assert run.outcomes() == {case.id: case.fates[0] for case in suite.cases}
+
+
+def test_a_whole_module_goes_on_only_when_its_last_worker_has_torn_it_down():
+    suite = chain("failed")
+    suite.teardown_seconds = 1
+    run = Simulation([suite], GPU_HOST)
+    assert run.outcomes() == {case.id: case.fates[0] for case in suite.cases}
+    starts = [at for at, _, test_id in run.begun if test_id.startswith("test_red.py")]
+    after_failures = list(itertools.pairwise(starts))[::2]
+    assert min(following - failed for failed, following in after_failures) > 1
+
+
+@pytest.mark.parametrize(
+    ("args", "workers"), [("-xv", 4), ("-s", 1), ("-xvs", 1), ("--capture=no", 1)]
+)
+def test_output_that_is_to_be_shown_keeps_a_first_run_in_one_worker(args, workers):
+    suite = Suite(modules(4, seconds=0.001), {"pytest-args": [args]})
+    suite.pytest_options["uncaptured"] = workers == 1
+    assert len(Simulation([suite], Machine(4)).starts) == workers
+
+
+def test_a_replay_imports_a_module_that_was_put_off_where_the_run_did():
+    cases = [Case("a.py::t"), Case("b.py::t"), Case("c.py::t")]
+    history = History(failed={"b.py::t": "parallel", "c.py::t": "parallel"})
+    suite = Suite(cases, {"split": "test", "after-failure": "restart"}, history=history)
+    [worker] = Simulation([suite], Machine(1)).record["cells"][0]["workers"]
+    assert replay.history_of(worker) == ["a.py", "a.py::t", "b.py", "c.py", "c.py::t", "b.py::t"]
+    worker["tests"][1:] = ["b.py::t", "c.py::t"]
+    assert replay.history_of(worker) == ["a.py", "a.py::t", "b.py", "c.py", "b.py::t", "c.py::t"]
+    del worker["imported_after"]  # as in an older record
+    assert replay.history_of(worker) == ["a.py", "a.py::t", "b.py", "b.py::t", "c.py", "c.py::t"]
 
 
 def test_no_work_waits_beside_idle_cpus_for_timings_that_are_wrong():

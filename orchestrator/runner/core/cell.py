@@ -248,6 +248,10 @@ class CellRun:
                 self._release_unneeded_lead()
             case "ask":
                 assignment.take_back_batch()
+            case "begin" if event["activity"] == "shutdown":
+                assignment.end_teardown()
+            case "collected" if assignment.is_warming_up and event["errors"]:
+                assignment.queue.may_warm_up = False
             case "collected":
                 self._hear_collected(worker, event)
             case "result" if event["last"]:
@@ -359,11 +363,13 @@ class CellRun:
         if any(peer.is_about_to_share for peer in crew.staying):
             return
         stands_by = crew.has_use_for(worker)
-        if self._runs_in_turn or not (stands_by or self._work.may_get_work(queue)):
+        may_get_work = queue.has_modules or self._work.may_get_work(queue)
+        if self._runs_in_turn or not (stands_by or may_get_work):
             self.dismiss(worker, "its group has no work left")
         elif wanted_by:
             self.dismiss(worker, f"it is idle, and group {wanted_by} needs its place")
         elif stands_by and (module := crew.module_to_warm_up(worker)):
+            self._assignments[worker].is_warming_up = True
             self._order_import(worker, module)
 
     def _order_import(self, worker: Worker, module: str) -> None:
@@ -418,9 +424,11 @@ class CellRun:
             self._account_for(worker, blame, subject)
         if worker.tests_run or not end.sanitizer_missing:
             self._work.tally.note_sanitizer(worker.group, end.sanitizer_missing)
-        self._assignments.pop(worker).give_back()
+        assignment = self._assignments.pop(worker)
+        assignment.give_back()
+        assignment.end_teardown()
         if self._lead:
-            self._lead.worker_ended(worker, death)
+            self._lead.worker_ended(worker, death, assignment.is_warming_up)
 
     def _take_reported(
         self, worker: Worker, tests: Mapping[str, Result], blame: Blame | None
@@ -444,6 +452,8 @@ class CellRun:
             case "teardown":
                 self._work.tally.count_failure()
                 self._work.note({"e": "late", "id": subject, **result})
+            case "import" if assignment.is_warming_up:
+                assignment.queue.may_warm_up = False
             case "import":
                 result["seconds"] = round(worker.seconds_on_this, 3)
                 self._work.record(worker.group.name, subject, result)

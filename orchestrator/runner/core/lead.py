@@ -46,10 +46,12 @@ class Lead:
         if self.process and self.process.is_joining:
             self.process.answer(True)
 
-    def worker_ended(self, worker: Worker, death: str | None) -> None:
+    def worker_ended(self, worker: Worker, death: str | None, failed_to_warm_up: bool) -> None:
         if worker.name in self._joined:
             command = NodeDown(do="node-down", worker=worker.name, retried=worker.retried)
-            if death:
+            if failed_to_warm_up:
+                command["failed_to_warm_up"] = True
+            elif death:
                 command["death"], self._lost_a_worker = death, True
             self._tell(command)
 

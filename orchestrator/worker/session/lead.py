@@ -152,7 +152,8 @@ class Lead:
         session.testscollected = len(self._collected)
         self._call(config, "pytest_xdist_node_collection_finished", node=node, ids=ids)
         for kind, *values in entries:
-            self._replay_entry(node, kind, values, retried)
+            if not (kind == "collectreport" and command.get("failed_to_warm_up")):
+                self._replay_entry(node, kind, values, retried)
         marks = [entry for entry in entries if entry[0] in ("start", "finish")]
         if "death" in command and marks and marks[-1][0] == "start":
             _, nodeid, location = marks[-1]

@@ -1,5 +1,6 @@
 """What is known of a cell before its first worker starts."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from orchestrator.runner.core.planning import routing
 from orchestrator.runner.job import Job
 
 _MOST_NAMES_LOOKED_AT = 50
+_SHOWS_OUTPUT = re.compile(r" (-[lqvx]*s|--capture[= ]no)")  # which needs a single worker
 
 
 class Survey(NamedTuple):
@@ -36,11 +38,12 @@ class CellPlan(NamedTuple):
 
     def likely_modules(self, has_xdist: bool) -> Mapping[str, int]:
         """The modules for which workers may start before the first has seen the suite's hooks."""
+        args = " ".join(("", *self.job.cell.pytest_args, *self.job.pytest_args))
         follows_xdist = self.job.cell.session_hooks == "xdist" or (
-            has_xdist and "no:xdist" not in " ".join(self.job.cell.pytest_args)
+            has_xdist and "no:xdist" not in args
         )
         is_for_one_process = self.survey.may_have_session_hooks and not follows_xdist
-        return {} if is_for_one_process or "-s" in self.job.pytest_args else self.survey.modules
+        return {} if is_for_one_process or _SHOWS_OUTPUT.search(args) else self.survey.modules
 
     def expects_lead(self, has_xdist: bool) -> bool:
         """Whether to start a lead beside the first workers, before one has asked for it."""

@@ -37,6 +37,7 @@ class Assignment:
     def __init__(self, queue: GroupQueue, is_command: bool) -> None:
         self.module: str | None = None  # that it works on, or last did
         self.is_scripted = False
+        self.is_warming_up = False  # from the order for such an import until that has succeeded
         self.queue = queue
         self._held: deque[Unit] = deque()  # for this worker alone
         self._batch: deque[str] = deque()  # sent, and still without a result
@@ -100,6 +101,8 @@ class Assignment:
         """Take the worker's next step from the queue. None if there is nothing for now."""
         if self._has_run_a_test and self.queue.group.isolate == "test":
             return Dismissal("each test gets a fresh process")
+        if self.is_warming_up:
+            return Dismissal("the module that it was to warm up with does not import twice")
         while True:
             if not self._held and (dismissal := self._take_more()):
                 return dismissal
@@ -201,6 +204,7 @@ class Assignment:
         A module `is_foreign` if it has none of the group's tests, and may spoil the process.
         """
         self.module, self._imported[module] = module, found
+        self.is_warming_up = False
         if not (self._held and self._held[0].tests is None):
             self.queue.put_back(Unit(module, planned), self)
         elif is_foreign or self._only_collects:
@@ -231,12 +235,18 @@ class Assignment:
             else:
                 self._held.appendleft(rest)
 
+    def end_teardown(self) -> None:
+        """Let other workers go on with the module that it gave back."""
+        self.queue.in_teardown.pop(self, None)
+
     def give_back(self) -> None:
         self.take_back_batch()
         self._leave_share()
         held, self._held = self._held, deque()
         if self._has_run_a_test and self.module and (held or self.module in self.queue.shares):
             self.queue.turnover.note(self.module)
+            if not self.shares_modules:
+                self.queue.in_teardown[self] = self.module
         self._has_run_a_test = False  # it is through, and counts once
         if self._is_tied and held:
             self.queue.put_back(Unit.tied(list(held)), self)

@@ -86,7 +86,8 @@ class Crew:
 
     def module_to_warm_up(self, worker: Worker) -> str | None:
         """A module whose import loads the suite's libraries, and cannot disturb its own tests."""
-        if self.workers[worker].has_imported or self.queue.group.isolate != "none":
+        may_warm_up = self.queue.may_warm_up and self.queue.group.isolate == "none"
+        if self.workers[worker].has_imported or not may_warm_up:
             return None
         in_use = {own.module for own in self.staying if not own.is_idle}
         through = self.queue.timing.modules_handed_out()

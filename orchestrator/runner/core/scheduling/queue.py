@@ -57,6 +57,8 @@ class GroupQueue:
         self.waits_since: float | None = None  # beside idle CPUs
         self.once: dict[str, str] = {}  # tests that were seen to need one thread, and why
         self.blocking: set[str] = set()  # steps of a set-up that cannot exist twice
+        self.in_teardown: dict[object, str] = {}  # by leaving worker, the module that it gave back
+        self.may_warm_up = True  # until a module has failed in an import that only served for that
         self.is_held_to_one_worker = False  # by a plugin
         self.is_closed = False  # it takes no more work
         self._units: deque[Unit] = deque()
@@ -149,12 +151,16 @@ class GroupQueue:
         return [self._count(step, -1) for step in self._scripts.popleft()]
 
     def take_unit(self) -> Unit | None:
-        return self._count(self._units.popleft(), -1) if self._units else None
+        """The first unit whose module's fixtures are not still alive in a worker that leaves."""
+        return self._take_first(lambda unit: unit.module not in self.in_teardown.values())
 
     def take_import(self) -> Unit | None:
         """The first module that is still to collect."""
+        return self._take_first(lambda unit: unit.tests is None)
+
+    def _take_first(self, is_wanted: Callable[[Unit], bool]) -> Unit | None:
         for place, unit in enumerate(self._units):
-            if unit.tests is None:
+            if is_wanted(unit):
                 del self._units[place]
                 return self._count(unit, -1)
         return None
@@ -165,7 +171,7 @@ class GroupQueue:
         dropped = self.shares.drop_all()
         while self._scripts:
             dropped += [step.module for step in self.take_script()]
-        while unit := self.take_unit():
+        while unit := self._take_first(lambda _: True):
             dropped.append(unit.module)
         return dropped
 
