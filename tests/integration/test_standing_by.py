@@ -1,4 +1,4 @@
-"""Workers that stand by change no outcome."""
+"""Workers that start on a guess or stand by change no outcome."""
 
 
 def test_a_spare_neither_minds_a_second_import_nor_overlaps_a_teardown(project):
@@ -49,3 +49,10 @@ def test_a_spare_neither_minds_a_second_import_nor_overlaps_a_teardown(project):
     red = {name: outcome for name, outcome in result.outcomes.items() if outcome != "passed"}
     assert red == {f"test_b[{number}]": "failed" for number in (0, 1, 3)}
     assert not (project.root / "the lead saw an error").exists()
+
+
+def test_a_group_whose_tests_are_left_out_needs_no_wrapper(project):
+    project.matrix('threads = 1\n[groups.ipc]\npaths = ["ipc"]\nwrapper = ["no-such-program"]')
+    project.write("ipc/test_ipc.py", "def test_ipc(): pass")
+    project.write("test_a.py", "def test_a(): pass")
+    assert project.run("--", "--ignore=ipc").expect(0).outcomes == {"test_a": "passed"}
