@@ -40,7 +40,7 @@ _MOST_STATEMENTS = 8
 
 def title(verdict: Verdict) -> str:
     """One line without line numbers, so that an `[[xfail]]` rule outlasts an edit."""
-    suspect, place = verdict.suspect, verdict.suspect.place
+    suspect, place = verdict.suspect, verdict.place
     is_of_module = suspect.trial.method == "share" and "raised_at" not in suspect.outcome
     where = place.function if is_of_module else f"{place.function} of {place.file}"
     kind = {"interleaving": "race", "sanitizer": "sanitizer's report"}.get(
@@ -104,7 +104,7 @@ def command_for(job: Job, group: str, trial: Trial) -> str:
 def entry_of(found: Found, job: Job, group: str, root: Path, rules: Sequence[XfailRule]) -> Test:
     """A race as an entry. Only one of the library's that no rule expects is a failure."""
     verdict, message = found.verdict, title(found.verdict)
-    trial, (file, line, _) = verdict.suspect.trial, verdict.suspect.place
+    trial, (file, line, _) = verdict.suspect.trial, verdict.place
     file = in_the_project(file, root)
     entry = Test(
         id=f"races::{verdict.suspect.kind} at {file}:{line}",

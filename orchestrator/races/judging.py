@@ -73,6 +73,13 @@ class Verdict(NamedTuple):
     suspect: Suspect
     state: Sequence[str]
 
+    @property
+    def place(self) -> Place:
+        """For a race that is the suite's doing, the library's line would only mislead."""
+        suspect, is_suites = self.suspect, self.owner in ("test", "process")
+        own = (at for at in suspect.frames if suspect.survey["zones"].get(at.file) == "suite")
+        return next(own, suspect.place) if is_suites else suspect.place
+
 
 def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
     if "void" in outcome:

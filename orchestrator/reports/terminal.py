@@ -187,8 +187,8 @@ def _observations(record: Record, style: Style) -> Iterator[str]:
     for reason, lines in hits.items():
         yield from _listing(f"known failure: {reason} ({len(lines)})", lines)
     others = [
-        f"{test['message']}\n  in {test['race']['test']} in {cell}"
-        for cell, test in tests
+        "{}\n  at {file}:{line} in {cell}\n  {command}".format(test["message"], **test["race"])
+        for _, test in tests
         if "race" in test and test["race"]["owner"] != "library"
     ]
     yield from _listing("races that are not shown to be the library's", others)

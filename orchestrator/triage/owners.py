@@ -53,7 +53,7 @@ def _owned(finding: Finding, verdict: Verdict | None, test: Test | None) -> Find
         finding = finding._replace(crashes=True)
     if verdict and (verdict.owner == "library" or not finding.passes_with_own_fixtures):
         finding = finding._replace(passes_with_own_fixtures=False)
-        file, line, _ = verdict.suspect.place
+        file, line, _ = verdict.place
         return finding._replace(owner=verdict.owner, file=file, line=line, state=(*verdict.state,))
     if finding.crashes:  # fixtures of their own would only keep the copies from meeting
         file, line, _ = [("", 0, ""), *(frames(test) if test else ())][-1]

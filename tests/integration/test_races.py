@@ -116,7 +116,7 @@ def test_each_race_is_found_once_with_its_owner_and_shown_in_every_report(plante
     }
     assert titles["tests/test_a.py::test_global"].startswith("the test's own race")
     assert titles["tests/test_a.py::test_global"].endswith("on test_a.SEEN")
-    assert titles["tests/test_a.py::test_setting"].startswith("the process's race")
+    assert titles["tests/test_a.py::test_setting"].startswith("the process's race in test_setting")
     assert titles["tests/test_a.py::test_setting"].endswith("on mylib._mode")
     assert titles["tests/test_a.py::test_variable"].endswith("on os.environ['ZONE']")
 
