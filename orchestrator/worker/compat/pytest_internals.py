@@ -259,6 +259,6 @@ def choose_basetemp(config: Any, choose: Callable[[Callable[[], Path]], Path]) -
     factory.getbasetemp = getbasetemp
 
 
-def basetemp_of(config: Any) -> Path:
-    path: Path = config._tmp_path_factory.getbasetemp()
-    return path
+def basetemp_of(config: pytest.Config) -> Path | None:
+    factory = getattr(config, "_tmp_path_factory", None)  # `-p no:tmpdir` leaves none
+    return factory.getbasetemp() if factory else None

@@ -34,7 +34,7 @@ class Guard:
     new threads.
     """
 
-    def __init__(self, root: str, basetemp: Path) -> None:
+    def __init__(self, root: str, basetemp: Path | None) -> None:
         self.level: Literal["files", "watching", "no process", "nothing"] = "files"
         self.refused = ""  # the first deed
         self.files: list[str] = []  # that it was refused, or has made in the project
