@@ -16,6 +16,7 @@ from orchestrator.races.rounds import Rounds
 from orchestrator.record.types import Search
 
 _FIRST_ROUND, _LONGEST_ROUND = 2, 12  # seconds, unless workers take long to start
+_FRESH_TRIALS = 3  # in a round, for each place that a worker has
 _MOST_CHECKED_AT_ONCE = 12
 _MOST_DOUBTS = 3  # at one place, of failures that do not repeat
 
@@ -36,7 +37,6 @@ class Hunt:
     ) -> None:
         self._root, self._rounds, self._each_test = root, rounds, each_test
         self._tests = tests
-        self._waiting: list[Trial] = []  # planned, and not begun in their round
         self._suspects: list[Suspect] = []
         self._held: set[tuple[str, int]] = set()
         self._shared: set[str] = set()
@@ -59,25 +59,16 @@ class Hunt:
             )
             length = min(2 * length, _LONGEST_ROUND)
             if seconds > 0 or not self.planner.trials:
-                trials = self._waiting + self._more(max(seconds, 0.1) * rounds.workers)
+                trials = self.planner.take(max(seconds, 0.1) * rounds.workers)
                 if not trials:
                     return
-                if not rounds.may_fork:  # each trial pays for a start
-                    self._waiting = trials[(count := 4 * rounds.workers) :]
-                    self._waiting += self.run(trials[:count], seconds)
-                else:
-                    self._waiting = self.run(trials, seconds)
+                # With no fork, each trial pays for a start, and none is passed over for time.
+                count = len(trials) if rounds.may_fork else _FRESH_TRIALS * rounds.workers
+                self.planner.put_back([*self.run(trials[:count], seconds), *trials[count:]])
             self.check_suspects()
             after_round()
             if seconds <= 0:
                 return
-
-    def _more(self, seconds: float) -> list[Trial]:
-        if not self._rounds.may_fork:
-            return (
-                [] if self._waiting else self.planner.take(min(seconds, 2 * self._rounds.workers))
-            )
-        return self.planner.take(seconds - sum(map(self.planner.seconds_of, self._waiting)))
 
     def run(self, trials: Sequence[Trial], seconds: float) -> list[Trial]:
         """Run trials and take in their outcomes. Returns those for which there was no time."""
@@ -213,7 +204,8 @@ class Hunt:
         return bool(self._held or self._shared)
 
     def has_tried_all_of(self, test: str) -> bool:
-        is_waiting = any(function_of(trial.test) == function_of(test) for trial in self._waiting)
+        waiting = self.planner.waiting["pause"]
+        is_waiting = any(function_of(trial.test) == function_of(test) for trial in waiting)
         is_whole = test in self._paused and test not in self.voided and not is_waiting
         return is_whole and self.planner.has_planned_all_for(test)
 

@@ -61,6 +61,7 @@ class Planner:
         self._writers: dict[str, list[str]] = {}  # by state
         self._unshared: deque[tuple[str, int]] = deque()
         self._spent_by: dict[str, float] = dict.fromkeys(("survey", "pause", "share"), 0.0)
+        self.waiting: dict[str, deque[Trial]] = {method: deque() for method in self._spent_by}
         self.surveys: dict[str, Outcome] = {}  # of the tests that can be tried
         self.left_out: dict[str, str] = {}  # the others, each with the reason
         self.retired: set[object] = set()  # functions, pairs of them, and (file, line)
@@ -134,13 +135,19 @@ class Planner:
         if trial.method == "share" and not trial.seed and not outcome.get("statements"):
             self.unsharable.add(function_of(trial.test))
 
+    def put_back(self, trials: Sequence[Trial]) -> None:
+        """Keep trials that their round had no time for."""
+        for trial in reversed(trials):
+            self.waiting[trial.method].appendleft(trial)
+
     def take(self, seconds: float) -> list[Trial]:
         """Trials for about this much time."""
         streams = {"survey": self._surveys(), "pause": self._pauses(), "share": self._sharings()}
         spent, taken = dict(self._spent_by), []
         while streams and seconds > 0:
             method = min(streams, key=spent.__getitem__)
-            if trial := next(streams[method], None):
+            waiting = self.waiting[method]
+            if trial := waiting.popleft() if waiting else next(streams[method], None):
                 taken.append(trial)
                 spent[method] += self.seconds_of(trial)
                 seconds -= self.seconds_of(trial)
