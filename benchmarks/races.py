@@ -120,12 +120,14 @@ def _show(name, found, search):
 
 
 def measure(bench):
-    """SUITES=pillow,wrapt picks packages, and SUITES=others the releases without a known bug."""
+    """SUITES=pillow,wrapt==2.3.0 picks releases, and SUITES=others those without a known bug."""
     names = os.environ.get("SUITES", ",".join(bug.package for bug in BUGS.values())).split(",")
     budget = int(os.environ.get("BUDGET", 300))
     for number, (name, bug) in enumerate(BUGS.items()):
-        for version in filter(None, (bug.buggy, bug.fixed)) if bug.package in names else ():
+        for version in filter(None, (bug.buggy, bug.fixed)):
             requirement, folder = f"{bug.package}=={version}", bench.folder / f"{number}-{version}"
+            if not {bug.package, requirement}.intersection(names):
+                continue
             root = project_of(folder, requirement, bug.tests, bug.needs, bug.python)
             found, search, seconds = hunt(root, budget, bug.shown_by * (version == bug.buggy))
             result = f"found after {seconds:.0f} s" if seconds else "missed"
