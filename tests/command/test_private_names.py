@@ -61,6 +61,9 @@ OF_PYTEST = """
         request.getfixturevalue("record_xml_attribute")("b", 2)
         assert (seen, take_attributes(), take_attributes()) == ([("a", "1")], {"b": "2"}, {})
 
+    def test_basetemp_of(pytestconfig, tmp_path):
+        assert tmp_path.is_relative_to(internals.basetemp_of(pytestconfig))
+
     def test_capture_into_files(pytestconfig):
         internals.capture_into_files(pytestconfig, "named")
         os.write(2, b"said")
