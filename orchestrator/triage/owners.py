@@ -13,7 +13,7 @@ from orchestrator.record.types import Record, Test
 from orchestrator.triage.findings import Finding
 from orchestrator.triage.trials import TrialRunner
 
-_LEAST_SECONDS, _SECONDS_A_FUNCTION = 10, 2
+_LEAST_SECONDS, _SECONDS_A_FUNCTION = 30, 2
 
 
 def with_owners(
