@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -140,6 +139,8 @@ def refuse_cached_sources(cells: Iterable[Cell], root: Path) -> None:
     folders = {_cached(cell, folder): cell for cell in cells for folder in cell.ci.cache}
     for folder, cell in folders.items() if shutil.which("git") else ():
         command = ["git", "ls-files", "--", folder, ":!*.gitkeep", ":!*.gitignore"]
+        import subprocess  # not for a matrix with no cache, which is listed quickly
+
         if tracked := subprocess.run(command, cwd=root, capture_output=True).stdout.splitlines():
             raise UsageError(
                 f"{written_in(cell, 'ci', 'cache')}: {folder!r} would put an old copy over "

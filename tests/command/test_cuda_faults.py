@@ -119,7 +119,7 @@ def test_copies_get_the_context_and_triage_names_the_coredump_race(scenario):
     assert verdicts(result) == {"test_one_copy_runs_out_of_memory": "inconclusive"}
 
     result = project.run("--", "-k", "coredump").expect(1)
-    triage = project.cli("triage", result.out, "--json").expect(1)
+    triage = project.cli("triage", result.out, "--json", "--budget=20").expect(1)
     print(triage.stdout, triage.stderr)
     [finding] = json.loads(triage.stdout)
     assert (finding["cause"], finding["shared_fixtures"]) == ("threads", ["context"])
