@@ -3,7 +3,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import CELL, FREE_THREADED, ORCHESTRATOR, PASSING, PYTHON, posix_only
+from harness import CELL, FREE_THREADED, ORCHESTRATOR, PASSING, PYTHON, exhaustive, posix_only
 from packages import pyproject, serving, wheel
 
 BUILDING = ": building its environment"  # not the line of a slow run, which is "still building"
@@ -50,7 +50,7 @@ def test_every_install_key_in_a_root_with_spaces(own_project):
         **dict.fromkeys(("extra", "grouped", "subgrouped", "capped"), "2"),
     }
     assert cell["sources"]["demo-own"] == "-e ./."
-    assert list(environments(project)[0].rglob("_pytest/__pycache__/doctest.*.pyc"))
+    assert not list(environments(project)[0].rglob("pygments/lexers/__pycache__/ada.*.pyc"))
     assert BUILDING not in project.run().expect(0).stderr
 
     project.write("needs/second.txt", "demo_nested==2")
@@ -83,6 +83,7 @@ def test_a_wheel_of_the_project_is_never_stale(own_project):
     assert len(environments(project)) == 1
 
 
+@pytest.mark.exhaustive
 def test_two_runs_at_once_build_once_and_a_broken_environment_is_rebuilt(own_project):
     project = own_project
     project.matrix()
@@ -213,7 +214,7 @@ def test_lock_and_download_carry_a_cell_to_a_host_with_no_network(own_project, t
     assert "is stale" in node.run(CELL, "--locked").expect(2).stderr
 
 
-@pytest.mark.parametrize("how", ["url", "uv-source"])
+@pytest.mark.parametrize("how", ["url", exhaustive("uv-source")])
 def test_a_local_dependency_that_is_named_indirectly_is_never_stale(own_project, how):
     project = own_project
     project.write("lib/pyproject.toml", pyproject("demo_lib"))
@@ -230,6 +231,7 @@ def test_a_local_dependency_that_is_named_indirectly_is_never_stale(own_project,
         project.run().expect(1 - right)
 
 
+@pytest.mark.exhaustive
 def test_a_wheel_folder_of_a_requirement_file_is_watched_locked_and_reproduced(own_project):
     project = own_project
     wheel(project.root / "wheels", "demo_lib", "1", "RIGHT = False")
@@ -247,6 +249,7 @@ def test_a_wheel_folder_of_a_requirement_file_is_watched_locked_and_reproduced(o
     assert "is stale" in project.run("--locked", env={"WANTED": "2"}).expect(2).stderr
 
 
+@pytest.mark.exhaustive
 def test_a_token_in_a_url_stays_out_of_the_record_and_the_lock(own_project, tmp_path):
     project = own_project
     name = wheel(tmp_path / "served/token-for-tests", "demo_lib", "1").name
@@ -262,6 +265,7 @@ def test_a_token_in_a_url_stays_out_of_the_record_and_the_lock(own_project, tmp_
 
 def test_cells_share_the_bytecode_of_the_same_files_and_keep_their_own_paths(own_project):
     project = own_project
+    del project.env["UV_COMPILE_BYTECODE"]
     project.matrix('constraints = "unused<{n}"', axes="n = [1, 2]")
     here = "pytest.main.__code__.co_filename.startswith(sys.prefix)"
     project.write("test_a.py", f"import sys, pytest\ndef test_a(): assert {here}")

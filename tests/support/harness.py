@@ -42,6 +42,11 @@ assert kernel.GenerateConsoleCtrlEvent(0, 0)
 """
 
 
+def exhaustive(*values, **options):
+    """A case that runs only with `-m exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
+
+
 def interrupt(process):
     """Ctrl-C for a run from `Project.start`. On Windows all processes of its console get it."""
     if WINDOWS:
@@ -112,7 +117,8 @@ class Project:
     def __init__(self, root, env):
         self.root = root
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-        self.env = {**inherited, "PYTHONIOENCODING": "utf-8", **env}
+        # Most environments here run one test, which imports little of what would be compiled.
+        self.env = {**inherited, "PYTHONIOENCODING": "utf-8", "UV_COMPILE_BYTECODE": "0", **env}
         self._runs = 0
         root.mkdir(parents=True, exist_ok=True)
 

@@ -159,6 +159,12 @@ class UvSettings(NamedTuple):
         return self.not_isolated.isdisjoint(("*", name))
 
     @property
+    def refuses_bytecode(self) -> bool:
+        """Whether compiling is turned off in so many words. For uv that is only the default."""
+        variable = self.environ.get("UV_COMPILE_BYTECODE")
+        return not _is_on(variable) if variable else self.get("compile-bytecode") is False
+
+    @property
     def is_offline(self) -> bool:
         return _is_on(self.environ.get("UV_OFFLINE")) or self.get("offline") is True
 

@@ -59,7 +59,7 @@ class Filler:
         builder = Builder(self._installer, interpreter.executable, self._attempts)
         fetched |= self._wheels_in_folders().difference(below.packages if below else ())
         self._fill(builder, interpreter.executable, fetched | self._refreshed, is_new=True)
-        bytecode.compile_packages(folder, interpreter, self._tools)
+        bytecode.provide(folder, interpreter, self._tools, not self._spec.uv.refuses_bytecode)
         self._describe(interpreter.executable).write(folder)
 
     def update(self, old: Manifest, stale: Collection[str]) -> None:

@@ -23,24 +23,18 @@ _WORTH_A_POOL = 100  # files
 _one_at_a_time = threading.Lock()  # compiling takes every CPU, and the next can use its results
 
 
-def compile_packages(folder: Path, interpreter: Interpreter, tools: Tools) -> None:
+def provide(folder: Path, interpreter: Interpreter, tools: Tools, may_compile: bool) -> None:
+    """Link the bytecode that exists, and compile the rest."""
     tag = f"cpython-{interpreter.python.major}{interpreter.python.minor}"
     for site in layout.site_packages(folder):
         with _one_at_a_time:
             left = list(_link_from_siblings(folder, site, tag))
             what = ["-j0", str(site)] if len(left) > _WORTH_A_POOL else ["-i", "-"]
-            command = [
-                str(layout.python_in(folder)),
-                "-I",
-                "-Xutf8",
-                "-m",
-                "compileall",
-                "-qq",
-                *what,
-            ]
+            python = [str(layout.python_in(folder)), "-I", "-Xutf8"]
+            command = [*python, "-m", "compileall", "-qq", *what]
             # Some packages ship files that are not valid Python, which is no reason to fail.
             with contextlib.suppress(CannotRun):
-                if left:
+                if left and may_compile:
                     tools.run(command, "compile bytecode", stdin="\n".join(left))
 
 
