@@ -54,7 +54,7 @@ def upstream(session):
             overrides.write_text("\n".join(pins))
             session.log(" ".join(pins))
         pinning = "8.4"  # the tests that ask for an older pytest
-        session.run(*PYTEST, "-k", f"not ({pinning})", *session.posargs)
+        session.run(*PYTEST, "-m", "", "-k", f"not ({pinning})", *session.posargs)
 
 
 @nox.session(default=False)
@@ -89,7 +89,7 @@ def faults(session):
     python = [uv_path(), "run", "--no-project", "--python", sys.executable]
     python += ["--with", "pytest-xdist"]
     tests = ["tests/command/test_cuda_faults.py", "tests/command/test_cuda_libraries.py"]
-    options = ["--real-gpu", "-rA", "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+    options = ["--real-gpu", "-m", "", "-rA", "-n", "auto", "--maxprocesses=12", "--dist=worksteal"]
     session.run(*python, "python", "-m", "pytest", *tests, *options, *session.posargs)
 
 

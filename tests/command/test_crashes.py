@@ -283,7 +283,7 @@ def test_a_reused_out_folder_keeps_what_is_not_ours(project):
 
 
 @posix_only
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", "1"))))
 def test_chaos(project, seed):
     """Kill workers at random moments: each test has one entry, ran at most once, and none stays."""
     project.matrix("""

@@ -111,6 +111,7 @@ def test_a_poisoned_context_costs_the_test_that_did_it(scenario):
 
 
 @pytest.mark.scheduling
+@pytest.mark.exhaustive
 def test_copies_get_the_context_and_triage_names_the_coredump_race(scenario):
     project = scenario("in_threads", "")
     result = project.run().expect(1)
@@ -126,6 +127,7 @@ def test_copies_get_the_context_and_triage_names_the_coredump_race(scenario):
 
 
 @pytest.mark.scheduling
+@pytest.mark.exhaustive
 def test_free_memory_bounds_the_workers_on_a_device(scenario):
     project = scenario("holding", 'threads = 1\nsplit = "test"\ngpu-memory = "1000GiB"')
     project.write("tests/test_holding.py", HOLDING)

@@ -79,6 +79,7 @@ def test_what_the_cell_adds_goes_into_a_layer_and_the_rest_stays_below(project, 
     assert "differs: nothing" in again.stderr
 
 
+@pytest.mark.exhaustive
 def test_an_old_pytest_is_replaced_above_and_a_change_below_is_noticed(project, tmp_path):
     old = venv(tmp_path / "old", "pytest==7.4.4", "six==1.15.0")
     use(project, old / BIN / ("python.exe" if WINDOWS else "python"))
@@ -127,6 +128,7 @@ def test_the_environments_own_copy_of_the_package_never_passes_for_the_cells(pro
     assert project.run().expect(1).outcomes == {"test_a": "failed"}
 
 
+@pytest.mark.exhaustive
 def test_tests_that_are_installed_below_keep_their_ids_in_a_layer(project, tmp_path):
     below = venv(tmp_path / "below", "pytest")
     [site] = below.glob("**/site-packages")

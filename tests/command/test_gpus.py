@@ -63,6 +63,7 @@ def test_an_unfit_machine_is_found_out_before_anything_is_installed(
     assert message in project.cli("doctor", env=env).expect(3).stdout
 
 
+@pytest.mark.exhaustive
 def test_a_known_failure_needs_the_error_the_path_the_cell_and_the_machine(fake_gpu_project):
     project = fake_gpu_project
     rule = """

@@ -1,7 +1,7 @@
 """Leaks and bounded workers, with no GPU."""
 
 import pytest
-from harness import FREE_THREADED, PYTHON, linux_only, posix_only
+from harness import FREE_THREADED, PYTHON, exhaustive, linux_only, posix_only
 
 SUITE = """
     import gc, mmap, os, threading, pytest
@@ -50,7 +50,7 @@ GAUGE = """
 
 
 @linux_only
-@pytest.mark.parametrize("python", [PYTHON, FREE_THREADED])
+@pytest.mark.parametrize("python", [PYTHON, exhaustive(FREE_THREADED)])
 def test_only_what_survives_a_collection_is_a_leak(project, python):
     project.write("test_a.py", SUITE)
     project.write("conftest.py", GAUGE)

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import CELL, NOXFILE, PYTHON, REPOSITORY
+from harness import CELL, NOXFILE, PYTHON, REPOSITORY, exhaustive
 
 from orchestrator.environments.uv.tools import uv_path
 
@@ -103,7 +103,7 @@ def test_partial_is_never_called_a_success(project):
     assert ran(project) == []
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", exhaustive("git")])
 def test_installed_elsewhere_it_runs_a_matrix_of_three_lines(project, tmp_path, source):
     def uv(*args):
         subprocess.run([uv_path(), "--quiet", *args], check=True)

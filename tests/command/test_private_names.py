@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from harness import CELL, REPOSITORY
+from harness import CELL, REPOSITORY, exhaustive
 from their_plugins import common_plugins
 
 WORKER = REPOSITORY / "orchestrator/worker"
@@ -178,7 +178,7 @@ def probe(project, advice, *args):
     assert result.code == 0, f"{advice}\n{result.stdout}\n{result.stderr}"
 
 
-@pytest.mark.parametrize("version", ["8.4", "9"])
+@pytest.mark.parametrize("version", [exhaustive("8.4"), "9"])
 def test_pytest_still_has_the_names_that_we_use(project, version):
     project.matrix(common_plugins(version))
     project.write("deep/conftest.py")

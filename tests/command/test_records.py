@@ -60,6 +60,7 @@ def test_shards_in_separate_clones_are_disjoint_complete_and_merge(project):
     assert "different commits" in project.reporting("merge", shards[0].out, later).expect(2).stderr
 
 
+@pytest.mark.exhaustive
 def test_shards_agree_whichever_group_lists_its_modules_first(project):
     project.matrix('threads = 1\ngroups.extra = { paths = "extra", env.VIEW = "1" }')
     project.write(
@@ -89,6 +90,7 @@ def test_timings_from_elsewhere_put_the_longest_modules_first(project):
     assert min(tests, key=lambda test: test["at"])["id"] > "test_4"
 
 
+@pytest.mark.exhaustive
 def test_a_failure_that_needs_a_version_a_seed_and_an_earlier_test_comes_back(project, tmp_path):
     for version in "12":
         wheel(tmp_path / "index", "demo_library", version)

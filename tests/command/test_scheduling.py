@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from harness import CELL, wait_for
 
 from orchestrator.runner.history import read_history
@@ -88,6 +89,7 @@ def test_out_spares_a_folder_with_another_programs_journal(project):
     assert precious.exists()
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_lost_time_ends_with_the_line_to_add(fake_gpu_project):
     project = fake_gpu_project
     project.matrix('groups.ipc = { paths = "test_ipc.py", gpus = 1, threads = 1 }')

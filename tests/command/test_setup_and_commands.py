@@ -1,6 +1,7 @@
 """`[[setup]]` commands and `command` groups."""
 
 import psutil
+import pytest
 from harness import CELL, PASSING, posix_only, wait_for
 from packages import pyproject
 
@@ -85,6 +86,7 @@ def test_setup_is_skipped_only_while_it_is_known_to_be_done(own_project):
     assert outcome("saved meanwhile!", SUFFIX="!") == "passed"
 
 
+@pytest.mark.exhaustive
 def test_cells_and_runs_do_not_trample_each_others_setup(project):
     project.matrix(
         'setup = [{ run = ["python", "make.py"] }]\nenv.FLAVOUR = "{flavour}"\nthreads = 1',

@@ -155,6 +155,7 @@ def test_coverage_is_combined_and_its_threshold_applies_to_the_total(with_plugin
     assert result.junit.find(".//error") is not None
 
 
+@pytest.mark.exhaustive
 def test_the_coverage_report_repeats_a_configure_only_if_that_sets_coverage(with_plugins):
     project = with_plugins('pytest-args = ["--cov=lib", "--cov-fail-under=99", "-pno:xdist"]')
     project.write("lib.py", "def unused():\n    return 1")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from compiling import shared_library
-from harness import FREE_THREADED, PASSING, PYTHON, posix_only
+from harness import FREE_THREADED, PASSING, PYTHON, exhaustive, posix_only
 
 from orchestrator.environments.uv.tools import uv_path
 
@@ -81,7 +81,7 @@ WRAPPING = """
 """
 
 
-@pytest.mark.parametrize("version", ["8.4", "9"])
+@pytest.mark.parametrize("version", [exhaustive("8.4"), "9"])
 def test_every_trap_of_the_plugin_gives_the_right_result(project, version):
     project.matrix(f'deps = ["pytest=={version}.*", "pytest-asyncio"]\ntimeout = 60', FREE_THREADED)
     project.write("test_traps.py", TRAPS)

@@ -1,10 +1,12 @@
 """What `run --threads` and `exec` do with a group's copies."""
 
+import pytest
 from harness import FREE_THREADED
 
 CELL = f"m-py{FREE_THREADED}"
 
 
+@pytest.mark.exhaustive
 def test_threads_in_a_serial_group_show_which_entries_are_no_longer_needed(project):
     project.matrix(
         """

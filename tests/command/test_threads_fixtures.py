@@ -5,7 +5,7 @@ that worker/compat/pytest_for_copies.py uses.
 """
 
 import pytest
-from harness import FREE_THREADED
+from harness import FREE_THREADED, exhaustive
 
 CONFTEST = """
     import threading, pytest
@@ -206,7 +206,7 @@ def check_either_mode(tests):
     assert tests["test_own_fixture_of_a_known_name"]["threads"] == 4
 
 
-@pytest.mark.parametrize("version", ["8.4", "9"])
+@pytest.mark.parametrize("version", [exhaustive("8.4"), "9"])
 def test_each_copy_has_its_own_fixtures_and_their_faults_are_named(project, version):
     deps = f'deps = ["pytest=={version}.*", "pytest-asyncio"]'
     project.matrix(f'{deps}\nfixtures = "per-thread"\nafter-failure = "continue"', FREE_THREADED)

@@ -1,7 +1,7 @@
 """Copies change the number of threads, and nothing else."""
 
 import pytest
-from harness import FREE_THREADED, PYTHON, posix_only
+from harness import FREE_THREADED, PYTHON, exhaustive, posix_only
 
 PER_THREAD = 'fixtures = "per-thread"\n'
 LIBRARY = """
@@ -83,7 +83,9 @@ ONCE = """
 """
 
 
-@pytest.mark.parametrize(("fixtures", "version"), [("per-thread", "9"), ("shared", "8.4")])
+@pytest.mark.parametrize(
+    ("fixtures", "version"), [("per-thread", "9"), exhaustive("shared", "8.4")]
+)
 def test_a_test_that_changes_the_process_runs_once_and_a_library_is_not_excused(
     project, fixtures, version
 ):

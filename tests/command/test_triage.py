@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from harness import CELL, FREE_THREADED
 
 RACING = """
@@ -12,6 +13,7 @@ RACING = """
 """
 
 
+@pytest.mark.exhaustive
 def test_apply_keeps_the_file_and_its_change_makes_the_next_run_pass(project):
     text = '# Ours.\n[groups.own]  # café\npaths = "test_b.py"\nenv.A = "{python}"\n\n[axes]\npython = "3.14t"\n'
     path = project.write("matrices/m.toml")
@@ -65,6 +67,7 @@ def test_the_budget_ends_a_triage(project):
     assert (finding["cause"], "budget ran out" in finding["note"]) == ("unreproduced", True)
 
 
+@pytest.mark.exhaustive
 def test_tests_that_fail_in_one_helper_for_different_reasons_are_told_apart(project):
     project.matrix("threads = 1")
     project.write(

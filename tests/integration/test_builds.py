@@ -106,6 +106,7 @@ def test_an_edit_that_keeps_a_files_size_and_date_is_seen(demo):
     assert "(native/own.inl)" in demo.run("--install-only").expect(0).stderr
 
 
+@pytest.mark.exhaustive
 def test_the_flags_skip_a_build_or_force_one(demo):
     demo.matrix('package = "wheel"')
     assert "has no finished build" in demo.run("--no-build").expect(3).problems

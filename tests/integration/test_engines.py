@@ -10,7 +10,7 @@ import sys
 import pytest
 import yaml
 from engines import SEARCH_PATH, Act, GitLabLocal, merged_cells
-from harness import CELL, PASSING, REPOSITORY, Project, wait_for
+from harness import CELL, PASSING, REPOSITORY, Project, exhaustive, wait_for
 from slurm_cluster import CPUS, running_cluster
 
 from orchestrator.environments.uv.tools import uv_path
@@ -143,6 +143,7 @@ def assert_the_example_passed(cells):
     }
 
 
+@pytest.mark.exhaustive
 def test_two_workflows_that_one_run_calls_keep_apart(project, inner, wheel):
     for name, where in (("green", GREEN), ("red", RED)):
         options = ["--where", where, "--name", f"all {name}", "--on", "workflow_call"]
@@ -172,7 +173,7 @@ def test_gitlab_is_red_with_a_lost_job(project, inner, wheel):
     assert_red_with_a_lost_job(run.cells)
 
 
-@pytest.mark.parametrize("service", ["act", "gitlab"])
+@pytest.mark.parametrize("service", ["act", exhaustive("gitlab")])
 def test_the_next_pipeline_has_the_caches_and_its_shards_share_the_timings(
     project, inner, wheel, service
 ):
@@ -231,6 +232,7 @@ def job_ids(result):
     return {name.removeprefix(f"record-{CELL}-"): job_id for job_id, name in pairs}
 
 
+@pytest.mark.exhaustive
 def test_slurm_waits_and_exits_with_the_verdict(inner, cluster, wheel):
     green = submit(inner, cluster, ["--where", GREEN, "--install", wheel], "--wait").expect(0)
     assert_green_with_an_allowed_failure(merged_cells(green.out), noted="nothing")

@@ -126,6 +126,7 @@ def test_each_cell_gets_the_settings_of_its_own_factors(project):
         assert (cell.pytest_args, cell.group("parallel").threads) == (("-q",), 1)
 
 
+@pytest.mark.exhaustive
 def test_scattered_environments_become_rows(project):
     text = """
         [tox]
@@ -192,6 +193,7 @@ def test_a_runner_of_tox_uv_that_is_not_in_requires(project):
     assert "left out" not in said
 
 
+@pytest.mark.exhaustive
 def test_a_value_that_needs_an_interpreter_that_tox_cannot_find(project):
     command = "{envpython} -m pytest --parallel-threads 8 -x --iterations=2"
     cells, _ = convert(project, f"[tox]\nenv_list = py314t\n[testenv]\ncommands = {command}")
@@ -226,6 +228,7 @@ def test_nothing_to_convert_is_one_error(project, name, text, message):
     assert files_of(project) == {name}
 
 
+@pytest.mark.exhaustive
 def test_a_python_by_its_path_is_asked_and_a_variable_named_after_tox_is_kept(project):
     project.matrix(python="3.14t")
     where = project.cli("exec", "m", "--", "python", "-c", "import sys; print(sys.executable)")

@@ -3,7 +3,7 @@
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from harness import CELL, FREE_THREADED, PASSING, PYTHON
+from harness import CELL, FREE_THREADED, PASSING, PYTHON, exhaustive
 from their_plugins import common_plugins
 
 SUITE = """
@@ -43,7 +43,7 @@ def facts(root):
     ("version", "settings"),
     [
         ("9", "junit_family=xunit1 junit_logging=all junit_duration_report=call"),
-        ("8.4", "junit_logging=out-err junit_log_passing_tests=false"),
+        exhaustive("8.4", "junit_logging=out-err junit_log_passing_tests=false"),
     ],
 )
 def test_junit_says_what_pytests_own_would(project, version, settings):
@@ -69,7 +69,7 @@ def test_diff_takes_one_cell_of_many(project):
     assert f"{CELL}-good" in project.cli(*diff, f"{CELL}-god").expect(2).stderr
 
 
-@pytest.mark.parametrize("python", [PYTHON, FREE_THREADED])
+@pytest.mark.parametrize("python", [PYTHON, exhaustive(FREE_THREADED)])
 def test_the_thread_method_of_pytest_timeout_is_a_timeout_with_its_stack(project, python):
     project.matrix('deps = "pytest-timeout"', python)
     project.write("pytest.ini", "[pytest]\ntimeout = 1.5\ntimeout_method = thread")

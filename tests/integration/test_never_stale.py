@@ -1,6 +1,6 @@
 """Random changes to a project of each backend. Each cell must see what a clean copy gives.
 
-STALE_STEPS sets the number of steps, and STALE_SEED the first seed.
+STALE_STEPS sets the number of steps, and STALE_SEED the first seed. `-m ""` runs every case.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import sys
 
 import backends
 import pytest
-from harness import CELL, ORCHESTRATOR, linux_only
+from harness import CELL, ORCHESTRATOR, exhaustive, linux_only
 from packages import state_of
 
 from orchestrator.environments.uv.tools import uv_path
@@ -20,6 +20,10 @@ from orchestrator.environments.uv.tools import uv_path
 STEPS = int(os.environ.get("STALE_STEPS", 2))
 SEED = int(os.environ.get("STALE_SEED", 0))
 FLAGS = (0, 100)
+QUICK = {
+    *(("setuptools", "wheel"), ("scikit-build-core", "editable")),
+    *(("hatchling", "wheel"), ("flit", "editable")),
+}
 
 
 class Changes:
@@ -131,9 +135,13 @@ def edit_during_a_build(project, changes):
         run.communicate()
 
 
+def cases():
+    for case in itertools.product(backends.BACKENDS, ("wheel", "editable")):
+        yield case if case in QUICK else exhaustive(*case)
+
+
 @linux_only
-@pytest.mark.parametrize("package", ["wheel", "editable"])
-@pytest.mark.parametrize("backend", backends.BACKENDS)
+@pytest.mark.parametrize("backend, package", cases())
 def test_a_cell_sees_what_a_clean_copy_gives(project, tmp_path, backend, package):
     choose = random.Random(f"{SEED} {backend} {package}")
     backends.write(project, backend)

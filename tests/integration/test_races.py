@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from compiling import shared_library
-from harness import CELL, FREE_THREADED, interrupt, linux_only
+from harness import CELL, FREE_THREADED, exhaustive, interrupt, linux_only
 
 LIBRARY = """
     import threading, time
@@ -98,7 +98,7 @@ def planted(project):
     return project
 
 
-@pytest.mark.parametrize("python", ["3.12", pytest.param("3.10", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("python", ["3.12", exhaustive("3.10")])
 def test_each_race_is_found_once_with_its_owner_and_shown_in_every_report(planted, python):
     planted.matrix(ON_PATH, python)
     result, found = races(planted, env={"GITHUB_ACTIONS": "true"})
@@ -302,6 +302,7 @@ def test_no_trial_changes_a_file_of_the_projects(project):
     assert (project.root / "data/precious.txt").read_text() == "kept"
 
 
+@pytest.mark.exhaustive
 def test_with_no_matrix_races_are_told_apart_and_told_from_what_the_tests_do(project):
     store = """
         class {name}:
@@ -445,6 +446,7 @@ def test_triage_does_not_hide_a_crash_behind_per_thread_fixtures(project):
     assert "# CRASHES with copies" in written
 
 
+@pytest.mark.exhaustive
 def test_an_entry_is_needed_as_long_as_pausing_shows_its_race(planted):
     paths = ["tests/test_a.py::test_cached", "tests/test_a.py::test_guarded"]
     groups = f"[groups.serial]\npaths = {json.dumps(paths)}\nthreads = 1"

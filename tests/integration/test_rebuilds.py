@@ -6,7 +6,7 @@ import tarfile
 import time
 
 import pytest
-from harness import CELL, PASSING, linux_only
+from harness import CELL, PASSING, exhaustive, linux_only
 from packages import pyproject, serving, state_of, wheel
 
 pytestmark = linux_only
@@ -109,7 +109,7 @@ def test_the_build_environment_is_kept_and_obeys_uvs_settings_for_builds(own_pro
     assert [path for path in project.root.glob(".orchestrator/builds/*") if path.is_dir()] == []
 
 
-@pytest.mark.parametrize("checkout", ["clone", "worktree"])
+@pytest.mark.parametrize("checkout", [exhaustive("clone"), "worktree"])
 def test_a_build_reads_git_and_a_sibling_folder_and_writes_nothing(project, checkout):
     project.write(
         "python/pyproject.toml",
@@ -260,12 +260,12 @@ AGAINST = """
     ("source", "setting"),
     [
         ("tree", "no-build-isolation = true"),
-        ("tree", 'no-build-isolation-package = ["ext"]'),
+        exhaustive("tree", 'no-build-isolation-package = ["ext"]'),
         (
             "tree",
             'extra-build-dependencies.ext = [{ requirement = "demo_core", match-runtime = true }]',
         ),
-        ("sdist", "no-build-isolation = true"),
+        exhaustive("sdist", "no-build-isolation = true"),
         ("sdist", 'no-build-isolation-package = ["ext"]'),
     ],
 )
@@ -309,7 +309,7 @@ def test_download_serves_a_backends_later_requests_and_an_explicit_index(own_pro
     project.run(CELL, "--wheels", tmp_path / "wheels", env=offline).expect(0)
 
 
-@pytest.mark.parametrize("how", ["file", "group", "workspace"])
+@pytest.mark.parametrize("how", [exhaustive("file"), exhaustive("group"), "workspace"])
 def test_resolving_and_locking_write_nothing_into_a_tree(project, how):
     wheel(project.root / "the wheels", "demo_lib", "1")
     setup = 'name="sub", version="3", py_modules=["sub"], extras_require={"more": ["demo_lib"]}'

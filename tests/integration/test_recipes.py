@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from harness import PYTHON, REPOSITORY, posix_only
 from packages import pyproject, serving, wheel
 
@@ -55,6 +56,7 @@ def test_nightlies(project, tmp_path):
 
 
 @posix_only
+@pytest.mark.exhaustive
 def test_a_sanitizer_build(project):
     follow(project, "builds.md", "Builds")
     extension(project, "src/demo")

@@ -9,7 +9,7 @@ import textwrap
 from collections import Counter
 
 import pytest
-from harness import FREE_THREADED, PYTHON, REPOSITORY
+from harness import FREE_THREADED, PYTHON, REPOSITORY, exhaustive
 
 SCOPES = ["session", "package", "module", "class", "function", "function", "function"]
 IMPORTS = "import contextvars, decimal, unittest, warnings, pytest\n"
@@ -157,8 +157,8 @@ class Generator:
     [
         (FREE_THREADED, "9", 1, range(40)),
         (PYTHON, "8.4", 2, [*range(40, 53), 268, 321]),
-        pytest.param(FREE_THREADED, "8.4", 2, range(200, 280), marks=pytest.mark.exhaustive),
-        pytest.param(PYTHON, "9", 1, range(300, 380), marks=pytest.mark.exhaustive),
+        exhaustive(FREE_THREADED, "8.4", 2, range(200, 280)),
+        exhaustive(PYTHON, "9", 1, range(300, 380)),
     ],
 )
 def test_the_outcomes_are_those_of_plain_pytest(project, python, version, iterations, seeds):

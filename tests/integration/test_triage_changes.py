@@ -25,6 +25,7 @@ def matrix_of(project):
     return tomlkit.parse((project.root / "matrices/m.toml").read_text()).unwrap()
 
 
+@pytest.mark.exhaustive
 def test_hundreds_of_failures_become_one_fixture_and_one_setting(project):
     project.matrix('after-failure = "continue"\npytest-args = "--tb=short"', FREE_THREADED)
     project.write("conftest.py", RUNNER)
@@ -89,6 +90,7 @@ def test_a_test_that_needs_another_modules_import_makes_the_cell_import_everythi
     project.run("-j1").expect(0)
 
 
+@pytest.mark.exhaustive
 def test_since_names_the_bump_that_broke_a_test(project):
     names, wheels = ("alpha", "beta", "gamma"), project.root / "wheels"
 

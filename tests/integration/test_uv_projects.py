@@ -146,6 +146,7 @@ def test_init_names_the_lock_and_a_run_mentions_an_unused_one(project):
         assert line in (project.root / "matrices/tests.toml").read_text().splitlines()
 
 
+@pytest.mark.exhaustive
 def test_toxs_runner_for_the_lock_is_carried_over(project):
     locked(project, '[dependency-groups]\ndev = ["pytest", "mdurl"]\ndocs = ["idna"]')
     project.write("tox.ini", "[testenv]\nrunner = uv-venv-lock-runner\ncommands = pytest")
