@@ -92,6 +92,8 @@ class Outcome(TypedDict, total=False):
     steps_inside: list[tuple[str, int, int, int]]  # of a line that writes: its visit, and how many
     suites_own: list[str]  # state that the suite, and not the library, keeps
     changes: list[str]  # to the process, as far as the suite's own code ran under them
+    # State that the test rebinds between its calls, after the file and function that read it.
+    patched: list[tuple[str, str, str]]
     files: list[str]  # that it writes outside the temporary folders
     longest_wait: float
     has_native_code: bool

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
 from orchestrator.protocol.ids import function_of
 from orchestrator.protocol.trials import Outcome, Trial
@@ -110,8 +111,11 @@ class Hunt:
             return {function}
         if suspect.trial.method == "share":
             return {(suspect.kind, place.file * ("raised_at" in suspect.outcome), place.function)}
-        failure = function, tuple(suspect.outcome.get("raised_at", ()))
-        return {failure, *suspect.state} if suspect.state else {failure, place[::2]}
+        raised_at: tuple[Any, ...] = tuple(suspect.outcome.get("raised_at", ()))
+        keys: set[Hashable] = {(function, raised_at), *(suspect.state or [place[::2]])}
+        if raised_at and suspect.survey["zones"].get(raised_at[0]) == "library":
+            keys.add((place[::2], raised_at))
+        return keys
 
     def _known_as(self, suspect: Suspect) -> Found | None:
         keys = self._keys(suspect)

@@ -157,6 +157,10 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
     suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
     if not shown["again"] == shown["once more"] == suspect.kind:
         return Verdict("unknown", suspect, suspect.state)
+    # A cache can hide from the controls that one copy's patch ends under the other's call.
+    for file, function, state in survey["patched"]:
+        if (file, function) == suspect.place[::2] and suspect.kind == "interleaving":
+            return Verdict("process", suspect, [state])
     changes = suspect.outcome["held"]["changes"]
     outside = ("before the call", "after the call", "beside the other's own code")
     is_outside = not suspect.is_in_library or any(map(shown.get, outside))

@@ -174,6 +174,51 @@ def test_where_a_fork_is_unsafe_each_trial_has_a_fresh_worker(planted):
     assert not (planted.root / "forked").exists()
 
 
+def test_a_patch_is_not_the_librarys_race_and_one_fault_on_two_states_is_one(project):
+    project.matrix(ON_PATH)
+    project.write(
+        "mylib.py",
+        """
+        import functools, platform
+        _is_on, _table = False, None
+
+        @functools.cache
+        def system():
+            return platform.system()
+
+        def prepare(): pass
+
+        def turn_on(is_large):
+            global _is_on, _table
+            if _is_on:
+                return len(_table)
+            _is_on = True
+            if is_large:
+                _table = [0] * 9
+            else:
+                _table = [0]
+        """,
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import mylib
+        from unittest import mock
+        def test_patches():
+            with mock.patch("platform.system", return_value="Plan 9"):
+                mylib.prepare()
+                assert mylib.system() == "Plan 9"
+        def test_large(): mylib.turn_on(True)
+        def test_small(): mylib.turn_on(False)
+        """,
+    )
+    result, found = races(project)
+    assert sorted(race["owner"] for race in found) == ["library", "process"]
+    assert (
+        "the process's race in test_patches of tests/test_a.py, on platform.system" in result.stderr
+    )
+
+
 def test_a_deadlock_is_told_from_a_slow_call(project):
     project.matrix(ON_PATH)
     project.write(

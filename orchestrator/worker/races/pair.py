@@ -122,6 +122,7 @@ class Pair:
                 failures.append((self.items[index], error))
             finally:
                 sys.settrace(None)
+                tracers[index].finish()
                 turns.is_done[index] = True
                 turns.pass_on(index)
 

@@ -33,6 +33,10 @@ def _lines_of(code: CodeType) -> set[int | None]:
     return {line for *_, line in code.co_lines()}
 
 
+def name_of(frame: FrameType) -> str:
+    return getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+
+
 def process_state() -> dict[str, object]:
     """What all threads of a process share, by its name."""
     state: dict[str, object] = {f"os.environ[{name!r}]": os.environ[name] for name in os.environ}
@@ -109,6 +113,9 @@ class Tracer:
     def at_edge(self, frame: FrameType, event: str) -> None:
         """Called as the thread enters or leaves the library."""
 
+    def finish(self) -> None:
+        """Called as the test has ended."""
+
     def file_of(self, frame: FrameType) -> str:
         return self._zones.label(frame.f_globals["__file__"])
 
@@ -183,8 +190,7 @@ class Pauser(Tracer):
         while current:
             if self._zones.of_frame(current):
                 source = linecache.getline(current.f_globals["__file__"], current.f_lineno).strip()
-                function = getattr(current.f_code, "co_qualname", current.f_code.co_name)
-                stack.append((self.file_of(current), current.f_lineno, function, source))
+                stack.append((self.file_of(current), current.f_lineno, name_of(current), source))
             current = current.f_back
         began = Real.clock()
         self._tell(Held(stack=stack, call=self._calls, changes=self.process_changes()))

@@ -1,6 +1,7 @@
 """Find the lines that a test runs, and those that touch state which another thread can see.
 
-What is found here only orders the trials and names their findings. No verdict rests on it.
+Those only order the trials and name their findings. What the test itself changes under the library
+also helps to tell whose race it is.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 
 from ...protocol.trials import Outcome, Touch, Zone
 from .pair import Pair
-from .pausing import Tracer, instructions
+from .pausing import Tracer, instructions, name_of
 from .zones import Zones
 
 _LOOKS_AT_A_LINE = 3
@@ -92,6 +93,9 @@ class Surveyor(Tracer):
         self._watched: dict[FrameType, list[tuple[Touch, Read, object, list[int]]]] = {}
         self._written: list[str] = []
         self._changes: set[str] = set()
+        self._new: dict[tuple[str, str, str], Read] = {}  # by the file and function that read it
+        self._as_left: dict[tuple[str, str, str], object] = {}  # by the last call into the library
+        self._patched: set[tuple[str, str, str]] = set()
         first, second = (item.funcargs for item in pair.items)
         self._names = {
             id(value): f"the fixture {name}"
@@ -114,6 +118,17 @@ class Surveyor(Tracer):
     def inside(self, caller: FrameType) -> None:
         for touch, *_ in self._watched.get(caller, [])[:1]:
             self._steps_inside[touch[:3]] += 1
+
+    def at_edge(self, frame: FrameType, event: str) -> None:
+        self.finish()
+        if event == "return":
+            with contextlib.suppress(Exception):
+                self._as_left = {key: read() for key, read in self._new.items()}
+
+    def finish(self) -> None:
+        left, self._as_left = self._as_left, {}
+        with contextlib.suppress(Exception):
+            self._patched.update(key for key in left if self._new[key]() is not left[key])
 
     def in_frame(self, frame: FrameType, event: str, zone: Zone) -> None:
         if event in ("line", "return"):
@@ -144,6 +159,8 @@ class Surveyor(Tracer):
                 watched.append((touch, read, value := read(), _contents(value)))
                 if not is_a(value, _CODE) and value is not _MISSING:
                     self._touch(touch)
+                if zone == "library" and id(value) not in self._old:
+                    self._new[place[0], name_of(frame), state] = read
 
     def _shared_along(
         self, frame: FrameType, chain: list[str], is_suites: bool
@@ -191,4 +208,5 @@ class Surveyor(Tracer):
             ],
             suites_own=[state for state, is_suites in self._is_suites.items() if is_suites],
             changes=sorted(self._changes),
+            patched=sorted(self._patched),
         )
