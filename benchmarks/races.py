@@ -59,19 +59,25 @@ BUGS = {
 }
 # Releases with no known bug, on which nothing was tuned: pytest's arguments, and what they need.
 OTHERS = {
-    "bitarray==3.13.0": ("--pyargs bitarray.test_bitarray", ""),
-    "boltons==26.2.0": ("tests", ""),
-    "cachetools==8.0.5": ("tests", ""),
-    "jinja2==3.1.6": ("tests", "trio"),
-    "marshmallow==4.4.0": ("tests", "simplejson tzdata"),
-    "msgpack==1.2.4": ("test", ""),
-    "packaging==26.4": ("tests --ignore=tests/test_version.py", "pretend tomli_w hypothesis"),
-    "pyparsing==3.3.4": (
-        "tests/test_simple_unit.py tests/test_unit.py",
-        "railroad-diagrams jinja2",
+    "babel==2.19.0": (
+        "tests/test_core.py tests/test_dates.py tests/test_localedata.py",
+        "pytz tzdata freezegun",
     ),
-    "sqlparse==0.6.1": ("tests", ""),
-    "yarl==1.25.1": ("tests", "pytest-cov covdefaults cython pytest-xdist hypothesis"),
+    "werkzeug==3.1.9": (
+        "tests/test_routing.py tests/test_local.py",
+        "ephemeral-port-reserve pytest-timeout",
+    ),
+    "lark==1.3.1": ("tests/test_trees.py tests/test_grammar.py tests/test_lexer.py", ""),
+    "markdown==3.11.5": ("tests/test_apis.py tests/test_extensions.py", "pyyaml"),
+    "more-itertools==11.2.1": ("tests/test_recipes.py", ""),
+    "mpmath==1.4.1": ("--pyargs mpmath.tests.test_functions", "hypothesis"),
+    "pygments==2.21.1": (
+        "tests/test_regexlexer.py tests/test_html_formatter.py tests/test_using_api.py",
+        "",
+    ),
+    "regex==2026.12.31": ("--pyargs regex.tests.test_regex", ""),
+    "simplejson==4.3.0": ("--pyargs simplejson.tests", ""),
+    "tinydb==4.9.0": ("tests", "pytest-cov pyyaml"),
 }
 
 

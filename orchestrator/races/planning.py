@@ -41,7 +41,7 @@ class Point:
 
 
 class Planner:
-    """Gives surveys, pausing and sharing equal time.
+    """Gives surveys, pausing and sharing equal time, as far as each has trials that are due.
 
     With `each_test`, it asks of every test whether its copies race, and shares nothing.
     """
@@ -191,9 +191,13 @@ class Planner:
             if (stop.file, stop.line) not in self.retired
         ]
         heapq.heapify(due)
+        # An unseen test promises more than a line that changes nothing, or has had its turn.
+        is_early = bool(self._unsurveyed) and not self._each_test
         while due:
             _, tie, number = heapq.heappop(due)
             stop, point, weight = points[number]
+            if is_early and (weight >= _READS or point.by_function.total() >= len(_VARIANTS)):
+                continue
             if trial := self._pause_at(stop, point):
                 point.seconds += self.seconds_of(trial)
                 heapq.heappush(due, ((point.seconds + point.quickest) * weight, tie, number))
