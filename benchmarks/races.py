@@ -81,15 +81,19 @@ OTHERS = {
 }
 
 
-def project_of(folder, requirement, tests, needs, python):
-    """The package's tests as its sdist or its wheel has them, and a matrix with its wheel."""
+def project_of(folder, requirement, tests, needs, python, builds=False):
+    """The package's tests as its sdist or its wheel has them, and a matrix for them.
+
+    With `builds`, an sdist is built as its maintainer would, which tells it from the tests' tools.
+    """
     if tests.startswith("--pyargs"):
         (root := folder).mkdir()
+        builds = False
     else:
         root = unpack(requirement, folder)
     settings = {
-        "package": "none",
-        "deps": [requirement, *needs.split()],
+        "package": "wheel" if builds else "none",
+        "deps": needs.split() if builds else [requirement, *needs.split()],
         "pytest-args": tests.split(),
         "gil": "force-off",
         "axes": {"python": python},
@@ -140,5 +144,5 @@ def measure(bench):
             _show(f"{name} {version}, {result if version == bug.buggy else 'fixed'}", found, search)
     for requirement, (tests, needs) in OTHERS.items():
         if {"others", requirement.partition("==")[0]}.intersection(names):
-            root = project_of(bench.folder / requirement, requirement, tests, needs, "3.14t")
+            root = project_of(bench.folder / requirement, requirement, tests, needs, "3.14t", True)
             _show(requirement, *hunt(root, budget // 5)[:2])
