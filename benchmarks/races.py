@@ -34,9 +34,7 @@ BUGS = {
         *("multidict", "6.8.0", "6.9.0", "tests/test_mutable_multidict.py --no-c-extensions"),
         *(r"multidict/_multidict_py", "pytest-cov"),
     ),
-    "pillow": Bug(
-        "pillow", "12.1.1", "12.2.0", "Tests/test_imagefont.py", "crash in PIL.ImageFont"
-    ),
+    "pillow": Bug("pillow", "12.1.1", "12.2.0", "Tests/test_imagefont.py", "crash in PIL"),
     "wrapt": Bug(
         "wrapt",
         "2.3.0",

@@ -10,7 +10,8 @@ from orchestrator.protocol.outcomes import RaceKind, RaceOwner
 from orchestrator.protocol.trials import Outcome, Stop, Trial, label
 
 _SURE_PATIENCE = 0.25  # seconds more, so that a repeat never takes a slow thread for a blocked one
-_FATAL = re.compile(r"^(Fatal Python error|Windows fatal exception): (.*)", re.MULTILINE)
+# Threads that crash at the same moment each write their words, into one line.
+_FATAL = re.compile(r"^(?:Fatal Python error: |Windows fatal exception: )+(.+?)\1*$", re.MULTILINE)
 _FRAME = re.compile(r'^ +File "(.+?)", line (\d+) in (\S+)', re.MULTILINE)
 
 
@@ -99,7 +100,7 @@ def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
 def error_of(outcome: Outcome) -> str:
     fatal = _FATAL.search(outcome.get("stacks", ""))
     return outcome.get("error") or (
-        fatal[2] if fatal else outcome.get("signal", "no thread gets any further")
+        fatal[1] if fatal else outcome.get("signal", "no thread gets any further")
     )
 
 
