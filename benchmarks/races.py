@@ -48,7 +48,7 @@ BUGS = {
     ),
     "scipy": Bug(
         *("scipy", "1.15.3", "1.16.0", "--pyargs scipy.stats.tests.test_stats"),
-        *(r"_page_trend_test", "hypothesis<6.136", "3.13t"),
+        *(r"_page_trend_test", "hypothesis<6.136 numpy<2.5", "3.13t"),
     ),
     "python-dateutil": Bug(
         *("python-dateutil", "4.0.0", None, "tests/test_tz.py"),
