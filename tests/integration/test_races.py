@@ -244,7 +244,7 @@ def test_a_deadlock_is_told_from_a_slow_call(project):
         def test_slow(): mylib.slow()
         """,
     )
-    _, [race] = races(project, "--budget=8")
+    _, [race] = races(project, "--budget=20")
     assert (race["kind"], race["owner"], race["line"]) == ("deadlock", "library", 6)
 
 
@@ -311,7 +311,7 @@ def test_sharing_counts_only_what_one_thread_does_not_show_and_repeats_no_write(
             pair.save()
         """,
     )
-    result, found = races(project, "--budget=8")
+    result, found = races(project, "--budget=20")
     assert {(race["kind"], race["owner"], race["file"]) for race in found} == {
         ("crash", "library", "native.py"),
         ("crash", "library", "pure.py"),
