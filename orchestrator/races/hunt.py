@@ -112,7 +112,9 @@ class Hunt:
         if suspect.trial.method == "share":
             return {(suspect.kind, place.file * ("raised_at" in suspect.outcome), place.function)}
         raised_at: tuple[Any, ...] = tuple(suspect.outcome.get("raised_at", ()))
-        keys: set[Hashable] = {(function, raised_at), *(suspect.state or [place[::2]])}
+        keys: set[Hashable] = {(function, raised_at), *suspect.state}
+        if not suspect.state:
+            keys.add(place[::2])
         if raised_at and suspect.survey["zones"].get(raised_at[0]) == "library":
             keys.add((place[::2], raised_at))
         return keys
