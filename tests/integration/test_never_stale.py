@@ -141,7 +141,7 @@ def cases():
 
 
 @linux_only
-@pytest.mark.parametrize("backend, package", cases())
+@pytest.mark.parametrize("backend, package", list(cases()))
 def test_a_cell_sees_what_a_clean_copy_gives(project, tmp_path, backend, package):
     choose = random.Random(f"{SEED} {backend} {package}")
     backends.write(project, backend)
