@@ -53,7 +53,7 @@ class Changes:
         self._new_part().write_text(str(next(self._numbers)))
 
     def edit_behind_a_link(self):
-        name = self._choose.choice(["shared/inside.txt", "../outside.txt"])
+        name = self._choose.choice(["common/inside.txt", "../outside.txt"])
         self._project.write(name, str(next(self._numbers)))
 
     def edit_test(self):
@@ -69,7 +69,7 @@ class Changes:
     def link(self):
         # flit refuses to build with a link that leaves the project.
         outside = [] if self._backend == "flit" else ["../../../outside.txt"]
-        self._new_part().symlink_to(self._choose.choice(["../../shared/inside.txt", *outside]))
+        self._new_part().symlink_to(self._choose.choice(["../../common/inside.txt", *outside]))
 
     def change_mode(self):
         if (part := self._part()).exists():
@@ -147,7 +147,7 @@ def test_a_cell_sees_what_a_clean_copy_gives(project, tmp_path, backend, package
     backends.write(project, backend)
     keys = f'package = "{package}"\nbuild-env.CFLAGS = "-O0 -DFLAG={{flag}}"'
     project.matrix(keys, axes=f"flag = {list(FLAGS)}")
-    for name in ("shared/inside.txt", "../outside.txt", "src/pkg/part_a.txt", "tests/test_a.py"):
+    for name in ("common/inside.txt", "../outside.txt", "src/pkg/part_a.txt", "tests/test_a.py"):
         project.write(name, "0")
     project.commit()
     project.write(".gitignore", "__pycache__/\n*.so\n*.egg-info\nbuild/\n")

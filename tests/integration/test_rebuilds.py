@@ -123,13 +123,13 @@ def test_a_build_reads_git_and_a_sibling_folder_and_writes_nothing(project, chec
         "python/setup.py",
         """
         import os, setuptools, shutil
-        shutil.copy(os.path.join(os.pardir, "shared", "made.py"), "src/demo")
+        shutil.copy(os.path.join(os.pardir, "common", "made.py"), "src/demo")
         setuptools.setup()
         """,
     )
     project.write("python/src/demo/__init__.py")
     project.write("python/tests/test_a.py", PASSING)
-    project.write("shared/made.py", "N = 1")
+    project.write("common/made.py", "N = 1")
     project.matrix('package = "wheel"').parent.rename(project.root / "python/matrices")
     project.commit()
     project.git("tag", "v1.0")
@@ -149,7 +149,7 @@ def test_a_build_reads_git_and_a_sibling_folder_and_writes_nothing(project, chec
     assert shown(project, code) == "1 2.0 False"
     project.git("add", "src/demo/data.txt")
     assert shown(project, code) == "1 2.1 True"
-    project.write("../shared/made.py", "N = 2")
+    project.write("../common/made.py", "N = 2")
     assert shown(project, code) == "2 2.1 True"
 
 
