@@ -501,3 +501,15 @@ def test_an_entry_is_needed_as_long_as_pausing_shows_its_race(planted):
     said = planted.run("--group=serial", "--threads=2").expect(0).stderr
     assert f"still needed      paths: {paths[0]} (pausing shows it: race in cached" in said
     assert f"no longer needed  paths: {paths[1]}" in said
+
+
+def test_a_race_in_the_librarys_own_testing_package_is_the_librarys(project):
+    project.matrix(ON_PATH)
+    project.write("mylib/__init__.py")
+    project.write("mylib/testing/__init__.py", LIBRARY)
+    project.write(
+        "mylib/testing/test_a.py",
+        "from mylib.testing import cached\ndef test_a(): assert cached(1) is cached(1)",
+    )
+    _, [race] = races(project)
+    assert (race["owner"], race["file"]) == ("library", "mylib/testing/__init__.py")

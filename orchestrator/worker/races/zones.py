@@ -53,7 +53,8 @@ class Zones:
             return "suite"
         if package in _TOOLS:
             return None
-        if not self._folders.isdisjoint(path.parents):
+        is_offered = not {"test", "testing"}.isdisjoint(module.split(".")[1:])  # as numpy.testing
+        if not (is_offered or self._folders.isdisjoint(path.parents)):
             return "suite"
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
         is_foreign = is_installed and self._own_packages and package not in self._own_packages
