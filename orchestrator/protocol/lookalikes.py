@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from .ids import TestId
+from .ids import TestId, function_of
 
 # The folders of an absolute path, a UUID, an address or other hexadecimal, a long fraction.
 _CHANGEABLE = (
@@ -17,19 +17,15 @@ _CHANGEABLE = (
 )
 
 
-def _function(test_id: str) -> str:
-    return str(TestId.parse(test_id).function)
-
-
 def _shape(test_id: str) -> str:
-    return _function(test_id) + re.sub(_CHANGEABLE, "*", TestId.parse(test_id).parameters)
+    return function_of(test_id) + re.sub(_CHANGEABLE, "*", TestId.parse(test_id).parameters)
 
 
 def paired(found: Sequence[str], known: Sequence[str]) -> dict[str, str]:
     """For each id that is not known, the known one that it stands for, where that is clear."""
     pairs: dict[str, str] = {}
     taken = set(found).intersection(known)
-    for key in (_shape, _function):
+    for key in (_shape, function_of):
         sides: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         for side, ids in enumerate((found, known)):
             for test_id in ids:
@@ -46,6 +42,6 @@ def stand_ins(absent: str, found: Iterable[str], has_existed: bool) -> list[str]
     """The tests to run for an id that is not there. For a mistyped one there are none."""
     if not TestId.parse(absent).parameters:
         return []
-    siblings = [test_id for test_id in found if _function(test_id) == _function(absent)]
+    siblings = [test_id for test_id in found if function_of(test_id) == function_of(absent)]
     alike = [test_id for test_id in siblings if _shape(test_id) == _shape(absent)]
     return alike or (siblings if has_existed else [])

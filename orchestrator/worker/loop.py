@@ -18,7 +18,7 @@ from ..protocol.messages import (
     bounded,
     unreachable,
 )
-from ..protocol.outcomes import FAILING, Result
+from ..protocol.outcomes import FAILING, Result, without_colours
 from ..protocol.unpatched import Real
 from . import teardown
 from .collect.collection import Collection
@@ -31,7 +31,7 @@ from .health.shadowing import report_shadowed
 from .link import Link
 from .options import Options
 from .registering import HooksOf
-from .results import KnownFailures, Results, without_colours
+from .results import KnownFailures, Results
 from .session.membership import Membership
 from .threads import Threads
 

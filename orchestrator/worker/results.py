@@ -11,8 +11,7 @@ import pytest
 
 from ..protocol import selectors
 from ..protocol.messages import bounded
-from ..protocol.outcomes import Outcome, Result, Subtest
-from ..protocol.outcomes import without_colours as without_colours
+from ..protocol.outcomes import Outcome, Result, Subtest, without_colours
 from .junit import JUNIT
 from .link import Link
 

@@ -8,9 +8,9 @@ from collections.abc import Generator
 import pytest
 
 from ..protocol.messages import bounded
-from ..protocol.outcomes import ProblemKind
+from ..protocol.outcomes import ProblemKind, without_colours
 from .link import Link
-from .results import error_text, without_colours
+from .results import error_text
 
 
 class Status:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pluggy
@@ -37,8 +37,9 @@ def undecided(item: pytest.Item, more_of_the_module: bool) -> pytest.Item:
     return _Undecided.from_parent(parent, name="undecided")
 
 
-@contextlib.contextmanager
-def deciding_late(stand_in: pytest.Item, is_last: Callable[[], bool]) -> Iterator[None]:
+def deciding_late(
+    stand_in: pytest.Item, is_last: Callable[[], bool]
+) -> AbstractContextManager[None]:
     """Make `nextitem` None if the test turns out to be the last just as its teardown begins."""
 
     def before(hook_name: str, _: object, arguments: Mapping[str, Any]) -> None:
@@ -46,11 +47,7 @@ def deciding_late(stand_in: pytest.Item, is_last: Callable[[], bool]) -> Iterato
         if is_due and isinstance(arguments, dict) and is_last():
             arguments["nextitem"] = None
 
-    undo = stand_in.config.pluginmanager.add_hookcall_monitoring(before, lambda *_: None)
-    try:
-        yield
-    finally:
-        undo()
+    return pytest_internals.before_each_hook(stand_in.config, before)
 
 
 def finish_teardown(

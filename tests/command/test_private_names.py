@@ -42,6 +42,18 @@ OF_PYTEST = """
         request.session._collection_cache[file] = pytest.CollectReport("", "passed", None, [])
         assert internals.tests_in(request.session, file)
 
+    def test_excuse_tests_of_broken_modules(request):
+        request.session._notfound += [("broken.py::a", []), ("whole.py::typo", [request.node.parent])]
+        internals.excuse_tests_of_broken_modules(request.session)
+        assert [name for name, _ in request.session._notfound] == ["whole.py::typo"]
+
+    def test_before_each_hook(pytestconfig):
+        seen = []
+        with internals.before_each_hook(pytestconfig, lambda name, hooks, given: seen.append((name, given))):
+            pytestconfig.hook.pytest_deselected(items=[])
+        pytestconfig.hook.pytest_deselected(items=[])
+        assert seen == [("pytest_deselected", {"items": []})]
+
     def test_limits_warnings(pytestconfig, monkeypatch):
         assert not internals.limits_warnings(pytestconfig)
         if pytest.version_tuple >= (9, 1):

@@ -258,3 +258,13 @@ def test_a_fixture_that_looks_at_the_sessions_tests_sees_them_all(project):
     for name in "abc":
         project.write(f"test_{name}.py", f"def test_{name}(names): assert len(names) == 3")
     assert len(project.run("-j1").expect(0).tests) == 3
+
+
+def test_a_named_test_runs_though_the_module_of_another_does_not_import(project):
+    project.matrix()
+    project.write("test_a.py", "import absent\ndef test_a(): pass")
+    project.write("test_b.py", "def test_b(): pass")
+    result = project.run("--", "test_a.py::test_a", "test_b.py::test_b").expect(1)
+    assert result.outcomes == {"test_a.py": "error", "test_b": "passed"}
+    mistyped = project.run("--", "test_a.py::test_a", "test_b.py::test_c").expect(2)
+    assert "test_b.py::test_c" in mistyped.problems

@@ -324,6 +324,18 @@ def test_a_gate_that_asked_for_the_worker_as_it_was_imported_still_closes(projec
     assert not list(project.root.glob("scratch*"))
 
 
+@pytest.mark.parametrize("folder", ["", "deep/er/"], ids=["initial", "found later"])
+def test_what_a_conftest_keeps_from_workers_as_it_is_imported_is_still_done(project, folder):
+    project.matrix()
+    kept = 'import os\nif "PYTEST_XDIST_WORKER" not in os.environ: os.environ["STRICT"] = "1"'
+    project.write(f"{folder}conftest.py", kept)
+    project.write(f"{folder}test_a.py", "import os\ndef test_a(): assert not os.getenv('STRICT')")
+    assert project.run().expect(1).outcomes == {"test_a": "failed"}
+
+    project.write(f"{folder}conftest.py", "import os\nBEFORE = dict(os.environ), os.environ.copy()")
+    assert "lead" not in groups_of_workers(project.run().expect(0).cell)
+
+
 def test_a_session_hook_does_not_make_a_group_import_the_others_modules(project):
     project.matrix(TWO_GROUPS)
     project.write("conftest.py", "def pytest_sessionstart(): pass")

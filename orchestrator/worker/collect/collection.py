@@ -17,6 +17,8 @@ from ...protocol import selectors
 from ...protocol.ids import TestId, module_of
 from ...protocol.messages import CollectionError, Order, bounded
 from ..compat.pytest_internals import (
+    before_each_hook,
+    excuse_tests_of_broken_modules,
     has_wide_parameters,
     is_given_wide_parameters,
     marker_test,
@@ -82,17 +84,8 @@ class Collection:
             for argument in config.args
             if self.module_of(session.startpath / module_of(argument)) not in self._worker["broken"]
         ]
-        undo = config.pluginmanager.add_hookcall_monitoring(self._before_hooks, lambda *_: None)
-        try:
+        with before_each_hook(config, self._before_hooks):
             result = yield
-        except pytest.UsageError as error:
-            # A named test is also not found when its module does not import, which is no misuse.
-            is_not_found = str(error.args[0]).startswith(("not found", "found no collectors"))
-            if not (is_not_found and self._errors):
-                raise
-            result = True
-        finally:
-            undo()
         self._deferring = False
         for item in session.items:
             self._items[self.module_of(item.path)].append(item)
@@ -186,6 +179,7 @@ class Collection:
         # While the session resolves its arguments, it opens the files that were named with `::`.
         if isinstance(collector, pytest.Session):
             self._deferring = not self.has_all_tests
+            excuse_tests_of_broken_modules(collector)
         if not report.passed:
             self._errors.append(self._error(collector, report))
         return report

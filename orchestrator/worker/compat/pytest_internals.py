@@ -100,6 +100,11 @@ def tests_in(session: pytest.Session, file: pytest.File) -> list[pytest.Item]:
     return list(session.genitems(file))
 
 
+def excuse_tests_of_broken_modules(session: pytest.Session) -> None:
+    """Go on although a named test's module failed or skipped. pytest would run no test at all."""
+    session._notfound = [(name, searched) for name, searched in session._notfound if searched]
+
+
 def has_wide_parameters(session: pytest.Session) -> bool:
     """Whether a fixture that modules share has parameters, which pytest sorts the tests by."""
     manager: Any = session._fixturemanager
@@ -204,6 +209,16 @@ def terminal_into(config: pytest.Config, stream: TextIO) -> Iterator[None]:
         yield
     finally:
         writer._file = before
+
+
+@contextlib.contextmanager
+def before_each_hook(config: pytest.Config, notify: Callable[..., None]) -> Iterator[None]:
+    """Call `notify` with each hook's name, implementations and arguments, which it may change."""
+    undo = config.pluginmanager.add_hookcall_monitoring(notify, lambda *_: None)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def surround_hook(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
+import traceback
 from collections.abc import Generator, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -37,6 +39,7 @@ class WorkerIdentity:
         self._attributes: dict[str, Any] = {}  # the config's, once there is one
         self._is_shown = self._has_variables = self._has_attributes = True
         self._is_writing = self.was_asked_for = False
+        self.files_that_asked: set[str] = set()  # whether this is a worker, as they were imported
         self._show(True)
 
     def attach(self, config: pytest.Config) -> None:
@@ -72,12 +75,17 @@ class WorkerIdentity:
 
     @contextlib.contextmanager
     def watching_variable(self) -> Iterator[None]:
-        """Note in `was_asked_for` whether code asks the environment if it is in a worker."""
+        """Note whether code asks the environment if it is in a worker, and which files do."""
         environ: Any = os.environ
         encode = environ.encodekey
 
         def encode_and_note(name: str) -> object:
-            self.was_asked_for |= name == xdist.WORKER_VARIABLE and not self._is_writing
+            if name == xdist.WORKER_VARIABLE and not self._is_writing:
+                self.was_asked_for = True
+                calls = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2))]
+                if calls[0].co_name in ("get", "__contains__"):  # and not a copy of all variables
+                    imports = [code.co_filename for code in calls if code.co_name == "<module>"]
+                    self.files_that_asked.update(imports[:1])
             return encode(name)
 
         environ.encodekey = encode_and_note

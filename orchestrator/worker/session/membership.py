@@ -67,8 +67,7 @@ class Membership:
         for _, known in known_plugins.installed(config):
             vars(config.option).update(dict.fromkeys(known.lead_only, False))
         # This also sees the hook of a conftest that is found later, before it is registered.
-        undo = config.pluginmanager.add_hookcall_monitoring(self._before_hooks, lambda *_: None)
-        self._start_up.callback(undo)
+        self._start_up.enter_context(pytest_internals.before_each_hook(config, self._before_hooks))
         return (yield)
 
     def _before_hooks(self, name: str, hooks: Sequence[pluggy.HookImpl], _: object) -> None:
@@ -97,6 +96,9 @@ class Membership:
     def review(self, config: pytest.Config) -> None:
         """Meet the needs of the plugins and conftest files that are loaded by now."""
         self._needs.review(config)
+        # Such a conftest may keep work for xdist's controller, which no worker would then do.
+        if not self._identity.files_that_asked.isdisjoint(pytest_internals.conftests_of(config)):
+            self._needs.lead |= not self._needs.plain_hook
         self._meet_needs(config, may_restart=True)
         for name in (*_PLAIN_HOOKS, "pytest_runtest_protocol"):
             for hook in getattr(config.hook, name).get_hookimpls():
@@ -123,11 +125,8 @@ class Membership:
                 self._link.notice(
                     f"{self._needs.name_of(hook)} is followed only up to its first test"
                 )
-                undo = session.config.pluginmanager.add_hookcall_monitoring(
-                    take_over, lambda *_: None
-                )
-                with contextlib.ExitStack() as stack, contextlib.suppress(_TakenOver):
-                    stack.callback(undo)
+                watching = pytest_internals.before_each_hook(session.config, take_over)
+                with watching, contextlib.suppress(_TakenOver):
                     hook.function(*[session][: len(hook.argnames)])
         return (yield)
 

@@ -12,8 +12,8 @@ import pluggy
 import pytest
 
 from ...protocol.messages import bounded
+from ...protocol.outcomes import without_colours
 from ..compat import pytest_internals
-from ..results import without_colours
 
 _OUTSIDE = ""  # printed by a hook around the others, outside the summary
 WRAPPERS = "pytest"  # printed by pytest, or by a hook around the others
