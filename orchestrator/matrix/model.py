@@ -13,13 +13,12 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.axes import Condition
 from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.kinds import Invalid, Table
+from orchestrator.matrix.layers import Layer
 from orchestrator.matrix.versions import PythonVersion
 from orchestrator.protocol import choices
 
 if TYPE_CHECKING:  # the state machine imports this module, and must not reach the disk
     from pathlib import Path
-
-    from orchestrator.matrix.layers import Layer
 
 CATCH_ALL = "parallel"
 FREE_THREADED_COPIES = 4
@@ -135,7 +134,7 @@ class Cell(NamedTuple):
     matrix: str
     axes: Mapping[str, str]
     settings: Table  # as the record keeps them: {root} and {env:NAME} are still unfilled
-    layers: "tuple[Layer, ...]"  # where the settings came from
+    layers: tuple[Layer, ...]  # where the settings came from
     install: Install
     groups: tuple[Group, ...]  # in the order in which they choose tests
     xfail: tuple[XfailRule, ...]
@@ -257,7 +256,7 @@ def make_cell(
     matrix: str,
     axes: Mapping[str, str],
     settings: Table,
-    layers: "tuple[Layer, ...]" = (),
+    layers: tuple[Layer, ...] = (),
     python: str = "",
 ) -> Cell:
     """Make a cell from validated settings. Raises `Invalid` if its groups conflict."""

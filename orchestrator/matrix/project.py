@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, suggest
+from orchestrator.files import relative
 from orchestrator.matrix.expand import expand
-from orchestrator.matrix.keys import NAME, NAME_RULE
+from orchestrator.matrix.files import read_toml
+from orchestrator.matrix.keys import MATRIX_FILE, NAME, NAME_RULE
 from orchestrator.matrix.kinds import Place
-from orchestrator.matrix.layers import Layer, read_layers
+from orchestrator.matrix.layers import Layer
 from orchestrator.matrix.model import Matrix, Project
 
 FOLDER = "matrices"
@@ -59,7 +62,7 @@ def read_project(start: Path) -> tuple[Project, dict[str, list[str]]]:
     matrices = []
     for path in matrix_files(root):
         name = path.stem
-        layers = read_layers(path, root, problems.setdefault(name, []))
+        layers = _read_layers(path, root, problems.setdefault(name, []))
         if not re.fullmatch(NAME, name):
             problems[name].append(f"{FOLDER}/{path.name}: rename the file: {NAME_RULE}")
         if not name.startswith("_"):
@@ -69,6 +72,34 @@ def read_project(start: Path) -> tuple[Project, dict[str, list[str]]]:
     if not matrices and not any(problems.values()):
         raise UsageError(f"{FOLDER}/ holds only bases; add a file whose name does not start with _")
     return Project(root, tuple(matrices)), {name: own for name, own in problems.items() if own}
+
+
+def _read_layers(path: Path, root: Path, problems: list[str]) -> list[Layer] | None:
+    """Read a file's bases and then the file, each once. Returns None if any is unreadable."""
+    layers: dict[Path, Layer] = {}
+
+    def visit(file: Path, chain: tuple[Path, ...]) -> None:
+        place = Place(relative(file, root), "", problems)
+        table = MATRIX_FILE.read(read_toml(file, place.file, any_size=False), place)
+        for written in table.get("extends", []):
+            base = Path(os.path.normpath(file.parent / written))
+            where = f"{place.file}: extends"
+            if base in (*chain, file) or len(chain) > 50:
+                cycle = " -> ".join(step.name for step in (*chain, file, base))
+                raise UsageError(f"{where}: a cycle, {cycle}; remove one of these `extends`")
+            if not os.path.isfile(base):
+                others = (other.name for other in file.parent.glob("*.toml") if other != file)
+                raise UsageError(f"{where}: no file {written!r}; {suggest(written, others)}")
+            if base not in layers:
+                visit(base, (*chain, file))
+        layers[file] = Layer(place, table)
+
+    try:
+        visit(path, ())
+    except UsageError as error:
+        problems.extend(error.messages)
+        return None
+    return list(layers.values())
 
 
 def _name_clashes(matrices: list[Matrix]) -> Iterator[tuple[str, str]]:
