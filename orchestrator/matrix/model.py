@@ -52,7 +52,7 @@ class Group(NamedTuple):
     fixtures: choices.Fixtures = "shared"
     after_failure: choices.AfterFailure | None = None  # None: by its threads and GPUs
     sanitizer: choices.Sanitizer = "none"
-    min_threaded: float | None = None  # from 0 to 1
+    min_threaded: str | None = None  # such as "80%"
 
     @property
     def is_catch_all(self) -> bool:
@@ -243,8 +243,6 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
                 table["exclusive"] = True
         elif "junit" in own:
             raise Invalid(f"{name!r} has `junit` but no `command`; add one, or remove the key")
-        if "min-threaded" in table:
-            table["min-threaded"] = float(table["min-threaded"].removesuffix("%")) / 100
         if table["workers"] == "auto":
             table["workers"] = None
         groups.append(Group(name=name, **_fields(table, Group._fields)))

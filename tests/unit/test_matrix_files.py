@@ -8,6 +8,7 @@ from harness import REPOSITORY
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from orchestrator.cli.main import main
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_toml
 from orchestrator.matrix.keys import json_schema
@@ -180,6 +181,12 @@ def test_files_as_people_save_them(load, saved):
 def test_errors_name_the_file_the_key_and_the_fix(load, text, message):
     with pytest.raises(UsageError, match=f"(?s)^matrices/m.toml: .*{message}"):
         load(text)
+
+
+def test_show_gives_a_share_as_a_matrix_takes_it(load, monkeypatch, capsys):
+    monkeypatch.chdir(load('groups.parallel.min-threaded = "80%"' + AXES).root)
+    assert main(["show", "m-py3.14t-cu12"]) == 0
+    assert 'min-threaded = "80%"' in capsys.readouterr().out
 
 
 def test_all_errors_come_at_once(load):
