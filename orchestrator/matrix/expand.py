@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from orchestrator.matrix import axes as axis
-from orchestrator.matrix import placeholders
+from orchestrator.matrix import axes, placeholders
 from orchestrator.matrix.keys import NOT_AXES, SETTINGS
 from orchestrator.matrix.kinds import Invalid, Place, Table
 from orchestrator.matrix.layers import Layer, merged
@@ -19,32 +18,34 @@ from orchestrator.matrix.model import Cell, Matrix, NamedRow, make_cell
 MAX_CELLS = 10_000
 
 
-class Row(NamedTuple):
-    """The axis values of a future cell, and what its entry of `rows` or `include` adds."""
+class _Row(NamedTuple):
+    """An entry of `rows` or `include`, or [axes] alone. Each combination of `choices` is a cell."""
 
-    axes: dict[str, str]
+    choices: dict[str, list[str]]
+    is_multiplied: bool  # with [axes]; only then does `exclude` apply
+    place: Place | None = None  # of the entry
     named: NamedRow | None = None
-    layer: Layer | None = None  # the entry's own `vars` and `env`
-    is_multiplied: bool = False
-    place: Place | None = None  # of its entry
+    layers: tuple[Layer, ...] = ()  # the entry's own `vars` and `env`
 
 
 class _Stack(NamedTuple):
-    """Merged settings, and which of their keys hold placeholders."""
+    """The layers that apply to a cell, their merged settings, and the keys with placeholders."""
 
+    layers: tuple[Layer, ...]
     settings: Table
     templated: list[str]
 
 
 def expand(name: str, files: list[Layer]) -> Matrix:
     """Make a matrix from its files. Its cells are only good if no problem is noted in them."""
-    place = files[-1].place
-    description = next(
-        (file.table["description"] for file in reversed(files) if "description" in file.table), ""
-    )
-    product = {key: values for file in files for key, values in file.table.get("axes", {}).items()}
-    multiplied, included = list(_entries(files, "rows")), list(_entries(files, "include"))
-    if (size := _count_rows(product, multiplied) + len(included)) > MAX_CELLS:
+    place, written = files[-1].place, merged(file.table for file in files)
+    description, product = written.get("description", ""), written.get("axes", {})
+    multiplied, included = _entries(files, "rows"), _entries(files, "include")
+    rows = [_row(entry, product, is_multiplied=True) for entry in multiplied]
+    if not multiplied and (product or not included):
+        rows.append(_Row(product, is_multiplied=bool(product)))
+    rows += [_row(entry, {}, is_multiplied=False) for entry in included]
+    if (size := sum(math.prod(map(len, row.choices.values())) for row in rows)) > MAX_CELLS:
         place.at("axes").complain(f"{size:,} cells is past the limit of {MAX_CELLS:,}; drop values")
         return Matrix(name, description, ())
 
@@ -62,63 +63,90 @@ def expand(name: str, files: list[Layer]) -> Matrix:
     ]
     bases = [_settings_layer(file, known) for file in files]
     doubts = find_strays(files, bases, overrides, [*multiplied, *included])
-    kept, drops_a_cell = [], dict.fromkeys(excludes, False)
-    for row in _multiplied_rows(product, multiplied, known):
-        dropping = [where for where, rule in excludes.items() if axis.matches(row.axes, rule)]
-        drops_a_cell.update(dict.fromkeys(dropping, True))
-        if not dropping:
-            kept.append(row)
-    kept += [_row_of(entry, known) for entry in included]
-    if not (product or multiplied or included):
-        kept.append(Row({}))
+    kept, drops_a_cell = _combinations(rows, excludes, known)
     if not kept and not place.problems:
         place.at("exclude").complain("drops every cell; loosen it")
 
-    stacks: dict[tuple[int, ...], _Stack] = {}
+    stacks: dict[tuple[int, ...], _Stack] = {}  # many cells have the same layers
     cells = []
-    for row in kept:
-        matching = [layer for when, layer in overrides if axis.matches(row.axes, when)]
-        layers = (*bases, *matching, *([row.layer] if row.layer else []))
+    for row, values in kept:
+        matching = [layer for when, layer in overrides if axes.matches(values, when)]
+        layers = (*bases, *matching, *row.layers)
         identity = tuple(map(id, layers))
         if identity not in stacks:
             stacks[identity] = _stack(layers)
-        if "python" not in row.axes and "environment" not in stacks[identity].settings:
-            where = (str(row.place or place.at("axes")), ": environment: ")
-            if not any(part in said for said in place.problems for part in where):
-                _ask_for_python(row, place)
-        elif cell := _cell(name, row, layers, stacks[identity], place):
+        if "python" not in values and "environment" not in stacks[identity].settings:
+            _ask_for_python(row, place)
+        elif cell := _cell(name, row, values, stacks[identity], place):
             cells.append(cell)
     return Matrix(name, description, tuple(cells), drops_a_cell, tuple(doubts))
 
 
-def _ask_for_python(row: Row, file: Place) -> None:
-    if row.place:
-        row.place.complain("add the key 'python'" + ", here or under [axes]" * row.is_multiplied)
-    else:
-        file.at("axes").complain('add the python axis: [axes] with python = ["3.14t"]')
+def name_of(matrix: str, values: Mapping[str, str], named: NamedRow | None) -> str:
+    """Join a matrix's name and axis values into the id of a cell, or the name of a CI job."""
+    parts = [matrix, named.id] if named else [matrix]
+    left_out = named.axes if named else ()
+    parts += [axes.id_part(axis, value) for axis, value in values.items() if axis not in left_out]
+    return "-".join(parts)
 
 
-def _entries(files: list[Layer], key: str) -> Iterator[Layer]:
-    for file in files:
-        for index, table in enumerate(file.table.get(key, [])):
-            yield Layer(file.place.at(key).at(index), table)
+def _entries(files: list[Layer], key: str) -> list[Layer]:
+    return [
+        Layer(place.at(key).at(index), entry)
+        for place, table in files
+        for index, entry in enumerate(table.get(key, []))
+    ]
 
 
-def _condition(table: Table, place: Place, known: Collection[str]) -> axis.Condition:
+def _row(entry: Layer, product: Table, *, is_multiplied: bool) -> _Row:
+    place, table = entry
+    fixed = {axis: [value] for axis, value in table.items() if axis not in NOT_AXES}
+    named = NamedRow(table["id"], frozenset(fixed)) if "id" in table else None
+    own: Table = {key: table[key] for key in ("vars", "env") if key in table}
+    return _Row(product | fixed, is_multiplied, place, named, (Layer(place, own),) if own else ())
+
+
+def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) -> list[str]:
+    """Return the names of all axes, in the order in which they stand in a cell's id."""
+    written = [key for entry in multiplied for key in entry.table if key not in product]
+    written += [*product, *(key for entry in included for key in entry.table)]
+    names = [key for key in dict.fromkeys(written) if key not in NOT_AXES]
+    return sorted(names, key=lambda key: {"python": 0, "cuda": 1}.get(key, 2))
+
+
+def _combinations(
+    rows: list[_Row], excludes: Mapping[str, axes.Condition], known: list[str]
+) -> tuple[list[tuple[_Row, dict[str, str]]], dict[str, bool]]:
+    """Return each cell's row and axis values, and for each `exclude` whether it drops a cell."""
+    kept, drops_a_cell = [], dict.fromkeys(excludes, False)
+    for row in rows:
+        order = [axis for axis in known if axis in row.choices]
+        rules = excludes if row.is_multiplied else {}
+        for combination in itertools.product(*(row.choices[axis] for axis in order)):
+            values = dict(zip(order, combination, strict=True))
+            dropping = [where for where, rule in rules.items() if axes.matches(values, rule)]
+            drops_a_cell.update(dict.fromkeys(dropping, True))
+            if not dropping:
+                kept.append((row, values))
+    return kept, drops_a_cell
+
+
+def _condition(table: Table, place: Place, known: Collection[str]) -> axes.Condition:
+    """Check a `when` or an `exclude`, and spell its axes and values as cells do."""
     if not table and place.key.startswith("exclude"):
         place.complain("is empty, which would drop every cell; name an axis")
     condition = {}
     for written, patterns in table.items():
         try:
-            name = axis.axis_named(written, known)
+            name = axes.axis_named(written, known)
         except Invalid as error:
             place.complain(str(error))
             name = written
-        condition[name] = [axis.spelled(name, pattern) for pattern in patterns]
-        for pattern in patterns if name in axis.BUILT_IN else ():
+        condition[name] = [axes.spelled(name, pattern) for pattern in patterns]
+        for pattern in patterns if name in axes.BUILT_IN else ():
             try:
                 if not any(character in pattern for character in "*?[{"):
-                    axis.checked_value(name, pattern)
+                    axes.checked_value(name, pattern)
             except Invalid as error:
                 place.at(written).complain(str(error))
     return condition
@@ -146,27 +174,38 @@ def _stack(layers: tuple[Layer, ...]) -> _Stack:
         if key != "vars" and (placeholders.names_in(value) or (key == "ci" and "before" in value))
     ]
     find_idle_keys(layers, settings)
-    return _Stack(settings, templated)
+    return _Stack(layers, settings, templated)
+
+
+def _ask_for_python(row: _Row, file: Place) -> None:
+    place = row.place or file.at("axes")
+    if any(str(place) in problem or ": environment: " in problem for problem in file.problems):
+        return  # the Python may stand in a value that was refused
+    if row.place:
+        place.complain("add the key 'python'" + ", here or under [axes]" * row.is_multiplied)
+    else:
+        place.complain('add the python axis: [axes] with python = ["3.14t"]')
 
 
 def _cell(
-    matrix: str, row: Row, layers: tuple[Layer, ...], stack: _Stack, place: Place
+    matrix: str, row: _Row, values: dict[str, str], stack: _Stack, place: Place
 ) -> Cell | None:
+    """Fill in a cell's placeholders and make it. With a problem, note it and return None."""
     settings = dict(stack.settings)
     # The matrix's own session has the bare name.
-    name = name_of(matrix, row.axes, row.named) if row.axes or row.named else f"{matrix}-env"
-    own = placeholders.cell_values(name, row.axes, settings.get("vars", {}))
+    name = name_of(matrix, values, row.named) if values or row.named else f"{matrix}-env"
+    own = placeholders.cell_values(name, values, settings.get("vars", {}))
     problems_before = len(place.problems)
     for key in stack.templated:
-        source = next(layer.place for layer in reversed(layers) if key in layer.table)
-        values = {"commit": placeholders.COMMIT, **own} if key == "ci" else own
-        fill = partial(placeholders.fill, values=values)
+        source = next(layer.place for layer in reversed(stack.layers) if key in layer.table)
+        meanings = {"commit": placeholders.COMMIT, **own} if key == "ci" else own
+        fill = partial(placeholders.fill, values=meanings)
         try:
             filled = placeholders.map_strings(settings[key], fill)
             settings[key] = SETTINGS[key].read_or_complain(filled, source.at(key))
             find_stray_outs(key, filled, source)
         except Invalid:
-            _blame_placeholders(key, layers, values)
+            _blame_placeholders(key, stack.layers, meanings)
     if {"environment", "interpreter"} <= settings.keys():
         place.at("interpreter").complain("`environment` has its own Python; remove one of the keys")
     if len(place.problems) > problems_before:
@@ -175,10 +214,10 @@ def _cell(
         settings["xfail"] = [
             {key: value for key, value in rule.items() if key != "when"}
             for rule in settings["xfail"]
-            if {"error", "reason"} <= rule.keys() and axis.matches(row.axes, rule.get("when", {}))
+            if {"error", "reason"} <= rule.keys() and axes.matches(values, rule.get("when", {}))
         ]
     try:
-        cell = make_cell(name, matrix, row.axes, settings, layers)
+        cell = make_cell(name, matrix, values, settings, stack.layers)
     except Invalid as error:
         place.at("groups").complain(str(error))
         return None
@@ -193,52 +232,3 @@ def _blame_placeholders(key: str, layers: tuple[Layer, ...], values: dict[str, s
                 placeholders.fill(text, values)
             except Invalid as error:
                 place.at(dotted).complain(str(error))
-
-
-def _count_rows(product: Table, entries: list[Layer]) -> int:
-    """Count the rows that `_multiplied_rows` gives, without making them."""
-    if not product:
-        return len(entries)
-    return sum(
-        math.prod(len(values) for name, values in product.items() if name not in table)
-        for table in [entry.table for entry in entries] or [{}]
-    )
-
-
-def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) -> list[str]:
-    """Return the names of all axes, in the order in which they stand in a cell's id."""
-    written = [key for entry in multiplied for key in entry.table if key not in product]
-    written += [*product, *(key for entry in included for key in entry.table)]
-    names = [key for key in dict.fromkeys(written) if key not in NOT_AXES]
-    return sorted(names, key=lambda key: {"python": 0, "cuda": 1}.get(key, 2))
-
-
-def _multiplied_rows(product: Table, entries: list[Layer], names: list[str]) -> Iterator[Row]:
-    """Yield each entry of `rows` with each combination of the axes that it does not set."""
-    if product and not entries:
-        yield from map(Row, _combinations(product, {}, names))
-    for entry in entries:
-        row = _row_of(entry, names)._replace(is_multiplied=True)
-        yield from (row._replace(axes=axes) for axes in _combinations(product, row.axes, names))
-
-
-def name_of(matrix: str, axes: Mapping[str, str], named: NamedRow | None) -> str:
-    parts = [matrix, named.id] if named else [matrix]
-    left_out = named.axes if named else ()
-    parts += [axis.id_part(name, value) for name, value in axes.items() if name not in left_out]
-    return "-".join(parts)
-
-
-def _combinations(product: Table, fixed: Table, names: list[str]) -> Iterator[dict[str, str]]:
-    choices = {**product, **{name: [value] for name, value in fixed.items()}}
-    order = [name for name in names if name in choices]
-    for values in itertools.product(*(choices[name] for name in order)):
-        yield dict(zip(order, values, strict=True))
-
-
-def _row_of(entry: Layer, names: list[str]) -> Row:
-    place, table = entry
-    own: Table = {key: table[key] for key in ("vars", "env") if key in table}
-    axes = {name: table[name] for name in names if name in table}
-    named = NamedRow(table["id"], tuple(axes)) if "id" in table else None
-    return Row(axes, named, Layer(place, own) if own else None, place=place)

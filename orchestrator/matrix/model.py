@@ -124,7 +124,7 @@ class NamedRow(NamedTuple):
     """An entry of `rows` whose `id` stands for its own axes in the names of its cells."""
 
     id: str
-    axes: tuple[str, ...]
+    axes: frozenset[str]
 
 
 class Cell(NamedTuple):
