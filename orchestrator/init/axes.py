@@ -10,8 +10,7 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from orchestrator.errors import UsageError
-from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import can_meet, name_of, parsed
+from orchestrator.init.project import Metadata, can_meet, name_of, parsed
 from orchestrator.init.sources import Source
 from orchestrator.matrix.versions import PythonVersion
 

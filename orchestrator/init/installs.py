@@ -14,8 +14,7 @@ from orchestrator import files
 from orchestrator.environments.spec.recipe import IMPLIED, as_local
 from orchestrator.environments.spec.workspace import lock_beside
 from orchestrator.init import axes
-from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import can_meet, name_of, names_of, parsed
+from orchestrator.init.project import Metadata, can_meet, name_of, names_of, parsed
 from orchestrator.init.sources import (
     Source,
     all_sources,

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.init import reading
+from orchestrator.init.project import python_file
 from orchestrator.matrix.files import read_text
 
 NAME = "noxfile.py"
@@ -38,7 +38,7 @@ def read_noxfile(root: Path) -> Noxfile:
     if not os.path.lexists(path):
         return Noxfile()
     text = read_text(path, NAME)
-    module = reading.python_file(path)
+    module = python_file(path)
     is_script = re.search(r"(?ms)^# /// script$.*?^# ///$", text)
     return Noxfile(
         exists=True,

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from orchestrator.errors import UsageError
 from orchestrator.init.axes import Pythons, choose_pythons, newest_minor
 from orchestrator.init.installs import Installs, choose_installs, choose_lock, packages_below
-from orchestrator.init.metadata import read_metadata
-from orchestrator.init.reading import Reader
+from orchestrator.init.project import Reader, read_metadata
 from orchestrator.init.sources import Source
 from orchestrator.init.suite import (
     PytestSettings,

@@ -12,8 +12,7 @@ from packaging.utils import canonicalize_name
 
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import included_file
-from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import Reader, Section, names_of, poetry_requirements
+from orchestrator.init.project import Metadata, Reader, Section, names_of, poetry_requirements
 from orchestrator.matrix.kinds import Table
 
 _FOR_TESTS = re.compile(r"(unit-?|py)?test(s|ing)?")

@@ -14,8 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator import files
-from orchestrator.init import reading
-from orchestrator.init.reading import Reader, Section
+from orchestrator.init.project import Reader, Section, dotted_name, python_file
 
 # Each plugin's options, its settings, and its names for -p.
 _PLUGINS = {
@@ -143,12 +142,12 @@ def read_suite(root: Path, settings: PytestSettings) -> Suite:
     modules = sorted(set(_test_modules(root, settings)))
     suite = Suite(modules, [], settings.markers, [], dict(_conftest_hooks(root, modules)))
     for name in suite.modules:
-        if not (module := reading.python_file(root / name)):
+        if not (module := python_file(root / name)):
             suite.unparsed.append(name)
             continue
         nodes = list(ast.walk(module))
         imported = [dotted for node in nodes for dotted in _imports(node)]
-        used = {reading.dotted_name(node) for node in nodes if isinstance(node, ast.Attribute)}
+        used = {dotted_name(node) for node in nodes if isinstance(node, ast.Attribute)}
         suite.markers.update(mark for text in used for mark in _MARK.findall(text))
         # A name such as `multiprocessing.x` counts by its import, for it may be a local variable.
         calls = [text for text in used if text.startswith("os.") or text.endswith("Executor")]
@@ -160,7 +159,7 @@ def read_suite(root: Path, settings: PytestSettings) -> Suite:
 def _conftest_hooks(root: Path, modules: list[str]) -> Iterator[tuple[str, str]]:
     for folder in sorted({folder for name in modules for folder in _folders(name)}):
         name = PurePosixPath(folder, "conftest.py").as_posix()
-        if module := reading.python_file(root / name):
+        if module := python_file(root / name):
             functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
             yield from ((node.name, name) for node in functions if node.name.startswith("pytest_"))
 

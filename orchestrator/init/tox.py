@@ -21,8 +21,7 @@ from orchestrator.environments.uv.tools import Tools, uv_path
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.init.axes import OLDEST, newest_minor
 from orchestrator.init.installs import choose_lock, run_time_sources, shuts_out_the_worker, usable
-from orchestrator.init.metadata import Metadata
-from orchestrator.init.reading import names_of
+from orchestrator.init.project import Metadata, names_of
 from orchestrator.init.sources import all_sources, sources_of_tox
 from orchestrator.init.suite import read_pytest_settings
 from orchestrator.matrix.kinds import Table

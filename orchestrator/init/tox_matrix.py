@@ -12,9 +12,8 @@ from typing import TypeVar
 from orchestrator.errors import UsageError
 from orchestrator.init import tox
 from orchestrator.init.installs import read_layout
-from orchestrator.init.metadata import read_metadata
+from orchestrator.init.project import Reader, read_metadata
 from orchestrator.init.proposal import Proposal, comment, first_few, joined, pytest_lines, setting
-from orchestrator.init.reading import Reader
 from orchestrator.init.suite import read_pytest_settings, read_suite
 from orchestrator.matrix.axes import BUILT_IN
 from orchestrator.matrix.keys import MATRIX_FILE, SELECTORS

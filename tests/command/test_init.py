@@ -8,7 +8,7 @@ from harness import NOXFILE, PASSING, PYTHON, posix_only
 
 from orchestrator.cli.main import main
 from orchestrator.init.axes import newest_minor
-from orchestrator.init.reading import poetry_specifier
+from orchestrator.init.project import poetry_specifier
 from orchestrator.matrix.model import bind
 from orchestrator.matrix.project import load_project
 from orchestrator.protocol.selectors import reaches
