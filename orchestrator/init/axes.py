@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from orchestrator.errors import UsageError
-from orchestrator.init.project import Metadata, can_meet, name_of, parsed
+from orchestrator.init.project import Project, can_meet, name_of, parsed
 from orchestrator.init.sources import Source
 from orchestrator.matrix.versions import PythonVersion
 
@@ -44,13 +44,13 @@ def newest_minor(today: datetime.date | None = None) -> int:
     return max(by_calendar, sys.version_info.minor if is_released else OLDEST)
 
 
-def choose_pythons(metadata: Metadata) -> Pythons:
-    wanted = metadata.requires_python
+def choose_pythons(project: Project) -> Pythons:
+    wanted = project.requires_python
     # A cell gets whichever patch release is at hand, most often a late one.
     allowed = [minor for minor in range(OLDEST, 100) if f"3.{minor}.99" in wanted]
     if not allowed:
-        return Pythons([_exact_release(metadata)], "From requires-python.", [])
-    found = (_CLASSIFIER.fullmatch(text.strip()) for text in metadata.classifiers)
+        return Pythons([_exact_release(project)], "From requires-python.", [])
+    found = (_CLASSIFIER.fullmatch(text.strip()) for text in project.classifiers)
     named = {int(match[1]) for match in found if match}
     if declared := [minor for minor in allowed if minor in named]:
         minors, reason = declared, "From the project's classifiers."
@@ -64,18 +64,18 @@ def choose_pythons(metadata: Metadata) -> Pythons:
     released = newest_minor()
     minors = [minor for minor in minors if minor <= released] or minors[:1]
     values = [f"3.{minor}" for minor in minors]
-    if any(":: Free Threading" in text for text in metadata.classifiers):
+    if any(":: Free Threading" in text for text in project.classifiers):
         newest = max(minor for minor in allowed if minor <= max(released, minors[-1]))
         values += [f"3.{newest}t"] if newest >= _FIRST_FREE_THREADED else []
     return Pythons(values, reason, [f"3.{minor}" for minor in declared if minor not in minors])
 
 
-def _exact_release(metadata: Metadata) -> str:
+def _exact_release(project: Project) -> str:
     releases = (f"3.{minor}.{patch}" for minor in range(OLDEST, 100) for patch in range(30))
-    if release := next(iter(metadata.requires_python.filter(releases)), None):
+    if release := next(iter(project.requires_python.filter(releases)), None):
         return release
     raise UsageError(
-        f"the project requires Python {metadata.requires_python}, "
+        f"the project requires Python {project.requires_python}, "
         f"and cells need 3.{OLDEST} or newer; widen its requires-python"
     )
 

@@ -14,7 +14,7 @@ from orchestrator import files
 from orchestrator.environments.spec.recipe import IMPLIED, as_local
 from orchestrator.environments.spec.workspace import lock_beside
 from orchestrator.init import axes
-from orchestrator.init.project import Metadata, can_meet, name_of, names_of, parsed
+from orchestrator.init.project import Project, can_meet, name_of, names_of, parsed
 from orchestrator.init.sources import (
     Source,
     all_sources,
@@ -52,15 +52,15 @@ class Layout(NamedTuple):
     warning: str = ""
 
 
-def read_layout(metadata: Metadata) -> Layout:
-    pyproject = metadata.pyproject
+def read_layout(project: Project) -> Layout:
+    pyproject = project.pyproject
     tool, build = pyproject.at("tool"), pyproject.at("build-system")
-    is_declared = pyproject.at("project").values or build.values or tool.at("poetry").values
+    is_declared = project.pep621.values or build.values or tool.at("poetry").values
     switches = (tool.at("uv").values.get("package"), tool.at("poetry").values.get("package-mode"))
-    if False in switches or not (is_declared or (metadata.root / "setup.py").is_file()):
+    if False in switches or not (is_declared or (project.root / "setup.py").is_file()):
         return Layout("none", "The project is not a package, so it is imported from its folder.")
-    warning = _discovery_warning(metadata) if _relies_on_flat_discovery(metadata) else ""
-    if _is_compiled(metadata):
+    warning = _discovery_warning(project) if _relies_on_flat_discovery(project) else ""
+    if _is_compiled(project):
         return Layout("wheel", "Compiled code is built outside the tree, for each Python.", warning)
     if warning:
         reason = 'setuptools takes matrices/ for a package. List yours, then use "editable".'
@@ -68,13 +68,13 @@ def read_layout(metadata: Metadata) -> Layout:
     return Layout("editable")
 
 
-def _is_compiled(metadata: Metadata) -> bool:
-    build = metadata.pyproject.at("build-system")
-    script = metadata.root / "setup.py"
+def _is_compiled(project: Project) -> bool:
+    build = project.pyproject.at("build-system")
+    script = project.root / "setup.py"
     return bool(
         names_of(build.texts("requires")) & _COMPILERS
         or build.text("build-backend") == "mesonpy"
-        or "ext-modules" in metadata.pyproject.at("tool", "setuptools").values
+        or "ext-modules" in project.pyproject.at("tool", "setuptools").values
         or (script.is_file() and re.search(rb"\b(ext|cffi)_modules\b", script.read_bytes()))
     )
 
@@ -94,35 +94,35 @@ def packages_below(root: Path) -> list[str]:
     )
 
 
-def _relies_on_flat_discovery(metadata: Metadata) -> bool:
-    pyproject = metadata.pyproject
+def _relies_on_flat_discovery(project: Project) -> bool:
+    pyproject = project.pyproject
     backend = pyproject.at("build-system").text("build-backend") or "setuptools"
-    if not backend.startswith("setuptools") or (metadata.root / "src").is_dir():
+    if not backend.startswith("setuptools") or (project.root / "src").is_dir():
         return False
     tables = (
         pyproject.at("tool", "setuptools"),
-        metadata.setup_cfg.at("options"),
-        metadata.setup_py,
+        project.setup_cfg.at("options"),
+        project.setup_py,
     )
     keys = {key.replace("-", "_") for table in tables for key in table.values}
     explicit = {"packages", "py_modules", "package_dir", "pbr", "**"}
-    if not pyproject.at("project").values:
+    if not project.pep621.values:
         explicit.add("ext_modules")
         if not keys:  # nothing could be read, so nothing is known
             return False
     return not keys & explicit
 
 
-def _discovery_warning(metadata: Metadata) -> str:
+def _discovery_warning(project: Project) -> str:
     def shipped(names: list[str]) -> list[str]:
         return sorted(
             name for name in names if name.isidentifier() and not _NOT_SHIPPED.fullmatch(name)
         )
 
-    packages = shipped([path.parent.name for path in metadata.root.glob("*/__init__.py")])
-    modules = shipped([path.stem for path in metadata.root.glob("*.py")])
+    packages = shipped([path.parent.name for path in project.root.glob("*/__init__.py")])
+    modules = shipped([path.stem for path in project.root.glob("*.py")])
     globs = [pattern for name in packages for pattern in (name, f"{name}.*")]
-    if not metadata.pyproject.at("project").values:
+    if not project.pep621.values:
         fix = "name them with `packages` or `py_modules` in setup.py or setup.cfg"
     elif packages:
         fix = "add to pyproject.toml:\n\n    [tool.setuptools.packages.find]\n"
@@ -145,26 +145,26 @@ class Installs(NamedTuple):
     names: set[str]  # of every requirement
 
 
-def choose_installs(metadata: Metadata, settings: PytestSettings) -> Installs:
-    layout, known, notes = read_layout(metadata), all_sources(metadata), metadata.reader.notes
-    if not (chosen := sources_for_tests(known, metadata)):
+def choose_installs(project: Project, settings: PytestSettings) -> Installs:
+    layout, known, notes = read_layout(project), all_sources(project), project.notes
+    if not (chosen := sources_for_tests(known, project)):
         notes.append("found no list of test dependencies; add any to `deps`")
     taken = {source.origin for source in chosen}
     for_some = (source.origin for source in [*for_some_tests(known), *axes.optional_cuda(known)])
     if others := [origin for origin in for_some if origin not in taken]:
         notes.append(f"some tests may also need {', '.join(others)}")
     if layout.package == "none":
-        chosen[:0] = [found for found in run_time_sources(known, metadata) if found not in chosen]
+        chosen[:0] = [found for found in run_time_sources(known, project) if found not in chosen]
     requirements = [text for source in chosen for text in source.requirements]
-    requirements += metadata.dependencies
+    requirements += project.dependencies
     names = names_of(requirements)
     missing = {name_of(text) or text: text for text in reversed(settings.plugins)}
     if plugins := sorted(text for name, text in missing.items() if name not in names):
         chosen.append(Source("", f"pytest's settings in {settings.section.file}", plugins))
     cuda = axes.choose_cuda(requirements, known)
     for own in cuda.sources.values():
-        own[:] = [usable(source, metadata, layout.package) for source in own]
-    chosen = [usable(source, metadata, layout.package) for source in chosen]
+        own[:] = [usable(source, project, layout.package) for source in own]
+    chosen = [usable(source, project, layout.package) for source in chosen]
     return Installs(layout, chosen, cuda, names | names_of(plugins))
 
 
@@ -179,19 +179,19 @@ def choose_lock(root: Path) -> tuple[str | bool | None, str]:
     return escaped(name), ""
 
 
-def run_time_sources(known: list[Source], metadata: Metadata) -> list[Source]:
-    if metadata.dependencies:
-        return [Source("", "the project's dependencies", metadata.dependencies)]
+def run_time_sources(known: list[Source], project: Project) -> list[Source]:
+    if project.dependencies:
+        return [Source("", "the project's dependencies", project.dependencies)]
     listed = (source for source in known if source.value == "requirements.txt")
-    return [with_requirements(source, metadata) for source in listed]
+    return [with_requirements(source, project) for source in listed]
 
 
-def usable(source: Source, metadata: Metadata, package: str) -> Source:
+def usable(source: Source, project: Project, package: str) -> Source:
     """Return the source if a matrix can refer to it, and else a copy of what can be installed."""
-    source, notes = with_requirements(source, metadata), metadata.reader.notes
+    source, notes = with_requirements(source, project), project.notes
     requirements = source.requirements
     if package == "none":
-        requirements = _without_itself(requirements, metadata)
+        requirements = _without_itself(requirements, project)
     pins = [text for text in requirements if shuts_out_the_worker(text)]
     needs_package = source.key == "extras" or requirements != source.requirements
     if source.key != "deps" and not pins and not (needs_package and package == "none"):
@@ -201,27 +201,27 @@ def usable(source: Source, metadata: Metadata, package: str) -> Source:
         name, left_out = name_of(text), f"left out {text} of {source.origin}"
         if text in pins:
             notes.append(f"{left_out}: cells need {name}{_NEEDED[name]}")
-        elif not _is_installable(text, metadata):
+        elif not _is_installable(text, project):
             notes.append(f"{left_out}: not a plain requirement or path")
         elif text not in _NEEDED and not (pins and name in _PINNED_WITH_PYTEST):
             kept.append(text)
     return source._replace(key="deps", value="", requirements=kept)
 
 
-def _without_itself(requirements: list[str], metadata: Metadata) -> list[str]:
+def _without_itself(requirements: list[str], project: Project) -> list[str]:
     """Replace the project by its extras' requirements: by name it would come from an index."""
-    own = name_of(metadata.pyproject.at("project").text("name"))
+    own = name_of(project.pep621.text("name"))
     found, kept = list(requirements), []
     for text in found:  # grows as it goes
-        local = as_local(text, metadata.root)
-        if local and local.path == metadata.root:
+        local = as_local(text, project.root)
+        if local and local.path == project.root:
             extras = re.findall(r"[\w.-]+", local.extras)
         elif own and name_of(text) == own:
             extras = sorted(Requirement(text).extras)
         else:
             kept.append(text)
             continue
-        more = [needed for extra in extras for needed in metadata.extras.get(extra, [])]
+        more = [needed for extra in extras for needed in project.extras.get(extra, [])]
         found += [needed for needed in more if needed not in found]
     return kept
 
@@ -234,7 +234,7 @@ def shuts_out_the_worker(text: str) -> bool:
     return not can_meet(text, _NEEDED[name_of(text)])
 
 
-def _is_installable(text: str, metadata: Metadata) -> bool:
-    if local := as_local(text, metadata.root):
+def _is_installable(text: str, project: Project) -> bool:
+    if local := as_local(text, project.root):
         return os.path.exists(local.path)
     return bool(parsed(text)) or (text.startswith(("git+", "https://")) and "{" not in text)

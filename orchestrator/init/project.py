@@ -68,11 +68,35 @@ class Section(NamedTuple):
         return texts
 
 
-class Reader(NamedTuple):
-    """Reads the files of one project, and gathers the notes for its user."""
+class Project:
+    """A project's description from whichever files it uses, and the notes for its user."""
 
-    root: Path
-    notes: list[str]
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.notes: list[str] = []
+        # A broken pyproject.toml is an error, since no cell could be installed or run beside it.
+        pyproject = read_pyproject(root / "pyproject.toml")
+        self.pyproject = Section("pyproject.toml", pyproject, self.notes)
+        self.setup_cfg = self.table("setup.cfg")
+        self.setup_py = Section("setup.py", _setup_arguments(root / "setup.py"), self.notes)
+        self.pep621 = self.pyproject.at("project")
+        poetry, options = self.pyproject.at("tool", "poetry"), self.setup_cfg.at("options")
+        self.requires_python = self._requires_python(poetry, options)
+        tables = (self.pep621, poetry, self.setup_cfg.at("metadata"), self.setup_py)
+        self.classifiers = [text for table in tables for text in table.texts("classifiers")]
+        self.dependencies = (
+            self.pep621.texts("dependencies")
+            or self._in_files(self.pyproject.at("tool", "setuptools", "dynamic", "dependencies"))
+            or poetry_requirements(poetry.at("dependencies"))
+            or options.texts("install_requires")
+            or self.setup_py.texts("install_requires")
+        )
+        self.extras = self._extras(poetry)
+
+    @property
+    def has_dynamic_extras(self) -> bool:
+        """Whether the build takes extras from elsewhere than a [project] table."""
+        return not self.pep621.values or "optional-dependencies" in self.pep621.texts("dynamic")
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -109,92 +133,43 @@ class Reader(NamedTuple):
                         found.append(re.sub(r"\s+--hash[=\s].*", "", line))
         return found
 
+    def _in_files(self, entry: Section) -> list[str]:
+        """List the requirements of setuptools' `{ file = [...] }`."""
+        return [line for name in entry.texts("file") for line in self.requirements(name)]
 
-class Metadata(NamedTuple):
-    """A project's own description, gathered from whichever files it uses."""
+    def _requires_python(self, poetry: Section, options: Section) -> SpecifierSet:
+        for section, key in (
+            (self.pep621, "requires-python"),
+            (poetry.at("dependencies"), "python"),
+            (options, "python_requires"),
+            (self.setup_py, "python_requires"),
+        ):
+            if section.values.get(key):
+                text = section.text(key)
+                try:
+                    return SpecifierSet(poetry_specifier(text) if key == "python" else text)
+                except InvalidSpecifier:
+                    section.pass_over(key, f'{text!r} is not a range such as ">=3.10"')
+        return SpecifierSet()
 
-    reader: Reader
-    pyproject: Section
-    setup_cfg: Section
-    setup_py: Section  # the arguments of setup(); one that is not a literal is an empty list
-    requires_python: SpecifierSet
-    classifiers: list[str]
-    dependencies: list[str]
-    extras: dict[str, list[str]]
-
-    @property
-    def root(self) -> Path:
-        return self.reader.root
-
-
-def read_metadata(reader: Reader) -> Metadata:
-    # A broken pyproject.toml is an error, since no cell could be installed or run beside it.
-    pyproject = Section(
-        "pyproject.toml", read_pyproject(reader.root / "pyproject.toml"), reader.notes
-    )
-    setup_cfg = reader.table("setup.cfg")
-    setup_py = Section("setup.py", _setup_arguments(reader.root / "setup.py"), reader.notes)
-    project, poetry = pyproject.at("project"), pyproject.at("tool", "poetry")
-    options = setup_cfg.at("options")
-    classifiers = (project, poetry, setup_cfg.at("metadata"), setup_py)
-    return Metadata(
-        reader=reader,
-        pyproject=pyproject,
-        setup_cfg=setup_cfg,
-        setup_py=setup_py,
-        requires_python=_requires_python(pyproject, options, setup_py),
-        classifiers=[text for table in classifiers for text in table.texts("classifiers")],
-        dependencies=(
-            project.texts("dependencies")
-            or _dynamic(reader, pyproject.at("tool", "setuptools", "dynamic", "dependencies"))
-            or poetry_requirements(poetry.at("dependencies"))
-            or options.texts("install_requires")
-            or setup_py.texts("install_requires")
-        ),
-        extras=_extras(reader, pyproject, setup_cfg, setup_py),
-    )
-
-
-def _requires_python(pyproject: Section, options: Section, setup_py: Section) -> SpecifierSet:
-    for section, key in (
-        (pyproject.at("project"), "requires-python"),
-        (pyproject.at("tool", "poetry", "dependencies"), "python"),
-        (options, "python_requires"),
-        (setup_py, "python_requires"),
-    ):
-        if section.values.get(key):
-            text = section.text(key)
-            try:
-                return SpecifierSet(poetry_specifier(text) if key == "python" else text)
-            except InvalidSpecifier:
-                section.pass_over(key, f'{text!r} is not a range such as ">=3.10"')
-    return SpecifierSet()
-
-
-def _dynamic(reader: Reader, entry: Section) -> list[str]:
-    return [line for name in entry.texts("file") for line in reader.requirements(name)]
-
-
-def _extras(
-    reader: Reader, pyproject: Section, setup_cfg: Section, setup_py: Section
-) -> dict[str, list[str]]:
-    project, poetry = pyproject.at("project"), pyproject.at("tool", "poetry")
-    tables = [project.at("optional-dependencies")]
-    found: dict[str, list[str]] = {}
-    # Beside a [project] table, the build takes other extras only where it declares them dynamic.
-    if not project.values or "optional-dependencies" in project.texts("dynamic"):
-        tables += [setup_cfg.at("options.extras_require")]
-        tables += [setup_py.at("extras_require")] if setup_py.values.get("extras_require") else []
-        dynamic = pyproject.at("tool", "setuptools", "dynamic", "optional-dependencies")
-        found = {name: _dynamic(reader, dynamic.at(name)) for name in dynamic.values}
-        optional = poetry_requirements(poetry.at("dependencies"), optional=True)
-        for name in poetry.at("extras").values:
-            members = set(map(name_of, poetry.at("extras").texts(name)))
-            found[name] = [text for text in optional if name_of(text) in members]
-    return found | {name: table.texts(name) for table in tables for name in table.values}
+    def _extras(self, poetry: Section) -> dict[str, list[str]]:
+        tables = [self.pep621.at("optional-dependencies")]
+        found: dict[str, list[str]] = {}
+        if self.has_dynamic_extras:
+            tables.append(self.setup_cfg.at("options.extras_require"))
+            if self.setup_py.values.get("extras_require"):
+                tables.append(self.setup_py.at("extras_require"))
+            dynamic = self.pyproject.at("tool", "setuptools", "dynamic", "optional-dependencies")
+            found = {name: self._in_files(dynamic.at(name)) for name in dynamic.values}
+            optional = poetry_requirements(poetry.at("dependencies"), optional=True)
+            for name in poetry.at("extras").values:
+                members = names_of(poetry.at("extras").texts(name))
+                found[name] = [text for text in optional if name_of(text) in members]
+        return found | {name: table.texts(name) for table in tables for name in table.values}
 
 
 def _setup_arguments(path: Path) -> Table:
+    """Read the arguments of the call to setup(), without running the file."""
     if not (module := python_file(path)):
         return {}
     nodes = list(ast.walk(module))
@@ -247,7 +222,7 @@ def python_file(path: Path) -> ast.Module | None:
 
 
 def dotted_name(node: ast.AST) -> str:
-    """Spell an expression such as `a.b.c`. Of `f().b.c`, that is `b.c`."""
+    """Return the name in an expression such as `a.b.c`. For `f().b.c`, that is `b.c`."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -283,6 +258,7 @@ def can_meet(text: str, wanted: SpecifierSet) -> bool:
 
 
 def poetry_specifier(constraint: str) -> str:
+    """Translate a Poetry constraint such as `^1.2` into a standard specifier."""
     if "|" in constraint:  # alternatives have no standard form, so the resolver chooses
         return ""
     clauses = []
@@ -313,8 +289,7 @@ def poetry_requirements(table: Section, *, optional: bool = False) -> list[str]:
     return found
 
 
-def url_of(source: Section) -> str:
-    """Return the URL of a source with `git` or `url`, as both Poetry and uv write them."""
+def _poetry_url(source: Section) -> str:
     url = source.text("url")
     if git := source.text("git"):
         revision = source.text("rev") or source.text("tag") or source.text("branch")
@@ -327,12 +302,11 @@ def _poetry_requirement(name: str, entry: Section) -> str:
     extras = f"[{','.join(entry.texts('extras'))}]" if entry.texts("extras") else ""
     if path := entry.text("path"):
         return f"./{path.removeprefix('./')}{extras}"
-    which = f" @ {url}" if (url := url_of(entry)) else poetry_specifier(entry.text("version"))
+    which = f" @ {url}" if (url := _poetry_url(entry)) else poetry_specifier(entry.text("version"))
     markers = [f"({entry.text('markers')})"] if entry.text("markers") else []
     markers += [f"sys_platform == '{entry.text('platform')}'"] if entry.text("platform") else []
-    for operator, version in re.findall(
-        r"([<>=!~]+)([^,]+)", poetry_specifier(entry.text("python"))
-    ):
+    pythons = poetry_specifier(entry.text("python"))
+    for operator, version in re.findall(r"([<>=!~]+)([^,]+)", pythons):
         variable = "python_full_version" if version.count(".") > 1 else "python_version"
         markers.append(f"{variable} {operator} '{version}'")
     requirement = f"{name}{extras}{which}"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from orchestrator.errors import UsageError
 from orchestrator.init.axes import Pythons, choose_pythons, newest_minor
 from orchestrator.init.installs import Installs, choose_installs, choose_lock, packages_below
-from orchestrator.init.project import Reader, read_metadata
+from orchestrator.init.project import Project
 from orchestrator.init.sources import Source
 from orchestrator.init.suite import (
     PytestSettings,
@@ -58,16 +58,17 @@ class Proposal(NamedTuple):
 
 
 def propose(root: Path) -> Proposal:
-    reader = Reader(root, _package_notes(root))
-    metadata, settings = read_metadata(reader), read_pytest_settings(reader)
+    project = Project(root)
+    project.notes[:0] = _package_notes(root)
+    settings = read_pytest_settings(project)
     suite = read_suite(root, settings)
     is_project = settings.section.file or any((root / name).is_file() for name in _PROJECT_FILES)
     if not is_project and not suite.modules:
         raise UsageError(
             f"{root} has no pyproject.toml, setup.py or test module; run init in a project's root",
-            *reader.notes,
+            *project.notes,
         )
-    pythons, installs = choose_pythons(metadata), choose_installs(metadata, settings)
+    pythons, installs = choose_pythons(project), choose_installs(project, settings)
     text = joined(
         comment("A first matrix. After an edit, `orchestrator check` validates it."),
         [*_package(root, installs), *_install_lines(installs.sources), *_lock(root)],
@@ -78,7 +79,9 @@ def propose(root: Path) -> Proposal:
         *_groups(suite, settings, _spreads_tests(installs)),
         *_per_major(installs),
     )
-    return Proposal({"tests": text}, [*reader.notes, *_suite_notes(suite)], installs.layout.warning)
+    return Proposal(
+        {"tests": text}, [*project.notes, *_suite_notes(suite)], installs.layout.warning
+    )
 
 
 def first_few(names: list[str], count: int) -> str:

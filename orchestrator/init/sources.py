@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import included_file
-from orchestrator.init.project import Metadata, Reader, Section, names_of, poetry_requirements
+from orchestrator.init.project import Project, Section, names_of, poetry_requirements
 from orchestrator.matrix.kinds import Table
 
 _FOR_TESTS = re.compile(r"(unit-?|py)?test(s|ing)?")
@@ -33,45 +33,44 @@ class Source(NamedTuple):
     value: str = ""
 
 
-def all_sources(metadata: Metadata) -> list[Source]:
+def all_sources(project: Project) -> list[Source]:
     """List all sources. Those that a matrix can refer to, and need not copy, come first."""
-    groups = metadata.pyproject.at("dependency-groups")
+    groups = project.pyproject.at("dependency-groups")
     found = [
         Source(name, f"the group {name}", _group(groups, name), "dependency-groups", name)
         for name in groups.values
     ]
     found += [
         Source(name, f"the extra {name}", requirements, "extras", name)
-        for name, requirements in metadata.extras.items()
+        for name, requirements in project.extras.items()
     ]
-    for path in (path for pattern in _FILES for path in sorted(metadata.root.glob(pattern))):
-        name = path.relative_to(metadata.root).as_posix()
+    for path in (path for pattern in _FILES for path in sorted(project.root.glob(pattern))):
+        name = path.relative_to(project.root).as_posix()
         words = re.findall(r"[^\W_]+", name.removesuffix(".txt").replace("requirements", ""))
         if path.is_file():
             found.append(Source("-".join(dict.fromkeys(words)), name, [], "requirements", name))
-    found += _tool_tables(metadata)
+    found += _tool_tables(project)
     return [source._replace(purpose=canonicalize_name(source.purpose)) for source in found]
 
 
-def with_requirements(source: Source, metadata: Metadata) -> Source:
+def with_requirements(source: Source, project: Project) -> Source:
     """Fill in a requirement file's lines. One that cannot be read whole is copied, not named."""
     if source.key != "requirements":
         return source
-    reader = Reader(metadata.root, [])
-    source = source._replace(requirements=reader.requirements(source.value))
-    metadata.reader.notes.extend(reader.notes)
-    return source._replace(key="deps") if reader.notes else source
+    notes_before = len(project.notes)
+    source = source._replace(requirements=project.requirements(source.value))
+    return source._replace(key="deps") if len(project.notes) > notes_before else source
 
 
-def sources_for_tests(sources: list[Source], metadata: Metadata) -> list[Source]:
+def sources_for_tests(sources: list[Source], project: Project) -> list[Source]:
     named = [source for source in sources if _FOR_TESTS.fullmatch(source.purpose)]
     # A group and an extra of one name add to each other. Other lists tend to be copies.
     chosen = [source for source in named if source.key in ("dependency-groups", "extras")]
-    if chosen := chosen or named[:1] or _tox(sources, metadata) or _usual_kind(sources):
-        return [with_requirements(source, metadata) for source in chosen]
+    if chosen := chosen or named[:1] or _tox(sources, project) or _usual_kind(sources):
+        return [with_requirements(source, project) for source in chosen]
     wider = for_some_tests(sources)
     wider += [source for source in sources if _FOR_DEVELOPERS.fullmatch(source.purpose)]
-    for source in (with_requirements(source, metadata) for source in wider):
+    for source in (with_requirements(source, project) for source in wider):
         if any(name.startswith("pytest") for name in names_of(source.requirements)):
             return [source]
     return []
@@ -100,8 +99,8 @@ def _group(groups: Section, name: str) -> list[str]:
         return [item for item in groups.items(name) if isinstance(item, str)]
 
 
-def _tool_tables(metadata: Metadata) -> Iterator[Source]:
-    tool = metadata.pyproject.at("tool")
+def _tool_tables(project: Project) -> Iterator[Source]:
+    tool = project.pyproject.at("tool")
     for name in (groups := tool.at("poetry", "group")).values:
         requirements = poetry_requirements(groups.at(name, "dependencies"))
         yield Source(name, f"Poetry's group {name}", requirements)
@@ -116,19 +115,19 @@ def _tool_tables(metadata: Metadata) -> Iterator[Source]:
         purpose = {"default": "dev", "hatch-test": "test"}.get(name, name)
         if requirements:
             yield Source(purpose, f"Hatch's environment {name}", requirements)
-    for section in (metadata.setup_cfg.at("options"), metadata.setup_py):
+    for section in (project.setup_cfg.at("options"), project.setup_py):
         # `tests_require = ["tox"]` only points elsewhere.
         if names_of(requirements := section.texts("tests_require")) - {"tox"}:
             yield Source("test", f"tests_require in {section.file}", requirements)
 
 
-def _tox(sources: list[Source], metadata: Metadata) -> list[Source]:
+def _tox(sources: list[Source], project: Project) -> list[Source]:
     """List what tox installs in every environment, without the lines for some factors."""
     tables = (
-        metadata.reader.table("tox.ini").at("testenv"),
-        metadata.setup_cfg.at("testenv"),
-        metadata.reader.table("tox.toml").at("env_run_base"),
-        metadata.pyproject.at("tool", "tox", "env_run_base"),
+        project.table("tox.ini").at("testenv"),
+        project.setup_cfg.at("testenv"),
+        project.table("tox.toml").at("env_run_base"),
+        project.pyproject.at("tool", "tox", "env_run_base"),
     )
     env = next((table for table in tables if table.values), tables[0])
 
@@ -138,31 +137,27 @@ def _tox(sources: list[Source], metadata: Metadata) -> list[Source]:
         return [text for text in plain if not re.match(r"[\w{},.!\s-]+:(?!//)", text)]
 
     names = {key: re.split(r"[,\s]+", " ".join(lines(key))) for key in _TOX_NAMED_LISTS}
-    return sources_of_tox(env.file, sources, lines("deps"), names, metadata)
+    return sources_of_tox(env.file, sources, lines("deps"), names, project)
 
 
 def sources_of_tox(
-    origin: str, sources: list[Source], deps: list[str], names: Table, metadata: Metadata
+    origin: str, sources: list[Source], deps: list[str], names: Table, project: Project
 ) -> list[Source]:
     """Turn a tox environment's `deps`, and its `names` of extras and groups, into sources."""
     found, plain = [], []
-    project = metadata.pyproject.at("project")
-    may_have_unseen_extras = not project.values or "optional-dependencies" in project.texts(
-        "dynamic"
-    )
     for tox_key, key in _TOX_NAMED_LISTS.items():
         known = {source.purpose: source for source in sources if source.key == key}
         for name in filter(None, map(canonicalize_name, names.get(tox_key, []))):
             if name in known:
                 found.append(known[name])
-            elif key == "extras" and may_have_unseen_extras:
+            elif key == "extras" and project.has_dynamic_extras:  # perhaps one that is computed
                 found.append(Source(name, f"the extra {name}", [], key, name))
             else:
-                metadata.reader.notes.append(f"left out {name} of {origin}: it is not in {key}")
+                project.notes.append(f"left out {name} of {origin}: it is not in {key}")
     for line in deps:
         kind, written = included_file(line) or ("", "")
         if kind == "r":
-            file = files.relative(metadata.root / written, metadata.root)
+            file = files.relative(project.root / written, project.root)
             found.append(Source("test", file, [], "requirements", file))
         else:
             plain.append(line)

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator import files
-from orchestrator.init.project import Reader, Section, dotted_name, python_file
+from orchestrator.init.project import Project, Section, dotted_name, python_file
 
 # Each plugin's options, its settings, and its names for -p.
 _PLUGINS = {
@@ -64,14 +64,6 @@ class PytestSettings(NamedTuple):
             return []
 
     @property
-    def module_patterns(self) -> list[str]:
-        return self.words("python_files") or ["test_*.py", "*_test.py"]
-
-    @property
-    def folders_not_entered(self) -> list[str]:
-        return self.words("norecursedirs") or _NOT_ENTERED
-
-    @property
     def markers(self) -> set[str]:
         lines = self.section.texts("markers")
         return {line.partition(":")[0].partition("(")[0].strip() for line in lines}
@@ -106,24 +98,24 @@ class PytestSettings(NamedTuple):
         return [*self.words("required_plugins"), *implied]
 
 
-def read_pytest_settings(reader: Reader) -> PytestSettings:
+def read_pytest_settings(project: Project) -> PytestSettings:
     """Read the settings in the root, or else in the tests' folder, as `pytest tests` would."""
     for folder in ("", "tests", "test"):
-        if section := _settings_in(reader, f"{folder}/" if folder else ""):
+        if section := _settings_in(project, f"{folder}/" if folder else ""):
             return PytestSettings(section, folder)
-    return PytestSettings(Section("", {}, reader.notes))
+    return PytestSettings(Section("", {}, project.notes))
 
 
-def _settings_in(reader: Reader, prefix: str) -> Section | None:
+def _settings_in(project: Project, prefix: str) -> Section | None:
     """Read the first file in pytest's own order. Its dedicated files count even when empty."""
     for name in ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"):
-        if (reader.root / prefix / name).is_file():
-            return reader.table(prefix + name).at("pytest")
-    table = reader.table(f"{prefix}pyproject.toml").at("tool", "pytest")
+        if (project.root / prefix / name).is_file():
+            return project.table(prefix + name).at("pytest")
+    table = project.table(f"{prefix}pyproject.toml").at("tool", "pytest")
     if table.values:
         return table.at("ini_options") if "ini_options" in table.values else table
     for name, title in (("tox.ini", "pytest"), ("setup.cfg", "tool:pytest")):
-        if title in (file := reader.table(prefix + name)).values:
+        if title in (file := project.table(prefix + name)).values:
             return file.at(title)
     return None
 
@@ -173,7 +165,8 @@ def _imports(node: ast.AST) -> list[str]:
 
 
 def _test_modules(root: Path, settings: PytestSettings) -> Iterator[str]:
-    patterns, not_entered = settings.module_patterns, settings.folders_not_entered
+    patterns = settings.words("python_files") or ["test_*.py", "*_test.py"]
+    not_entered = settings.words("norecursedirs") or _NOT_ENTERED
     ignored = {root / path for path in settings.values_of("--ignore")}
     testpaths = [] if settings.folder else settings.words("testpaths")
     starts = [path for text in testpaths for path in glob.glob(text, root_dir=root, recursive=True)]

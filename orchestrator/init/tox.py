@@ -21,7 +21,7 @@ from orchestrator.environments.uv.tools import Tools, uv_path
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.init.axes import OLDEST, newest_minor
 from orchestrator.init.installs import choose_lock, run_time_sources, shuts_out_the_worker, usable
-from orchestrator.init.project import Metadata, names_of
+from orchestrator.init.project import Project, names_of
 from orchestrator.init.sources import all_sources, sources_of_tox
 from orchestrator.init.suite import read_pytest_settings
 from orchestrator.matrix.kinds import Table
@@ -153,13 +153,13 @@ def _start_of_pytest_arguments(command: list[str]) -> int:
 class Environment:
     """One of tox's environments as a cell. It has no `settings` if it cannot become one."""
 
-    def __init__(self, name: str, config: Table, metadata: Metadata, work_folder: str) -> None:
+    def __init__(self, name: str, config: Table, project: Project, work_folder: str) -> None:
         self.name, self.python = name, _python_of(config) or ""
         self.factors = [word for word in name.split("-") if not _PYTHON.fullmatch(word)]
         self.losses: list[tuple[str, str]] = []  # what could not be carried over, and why
         self.installed: set[str] = set()
         self.settings: list[Setting] = []
-        self._config, self._metadata, self._work_folder = config, metadata, work_folder
+        self._config, self._project, self._work_folder = config, project, work_folder
         if not self.python:
             self.losses.append(("all", f"cells are CPython 3.{OLDEST} to 3.{newest_minor()}"))
         elif errors := _errors(config):
@@ -179,7 +179,7 @@ class Environment:
 
     def _portable(self, text: str) -> str:
         """Put placeholders for this machine's folders, and a program's name for its path."""
-        work, root = self._work_folder, str(self._metadata.root)
+        work, root = self._work_folder, str(self._project.root)
         text = re.sub(rf"^{re.escape(work)}[/\\][^/\\]+[/\\](bin|Scripts)[/\\]", "", text)
         folders = [(work, _TOX_FOLDER), (root, "{root}"), (os.getenv("HOME") or root, "{env:HOME}")]
         text = escaped(text)
@@ -193,7 +193,7 @@ class Environment:
         self.losses.append((f"`{what}`", reason))
 
     def _installs(self) -> Iterator[Setting]:
-        config, metadata, root = self._config, self._metadata, self._metadata.root
+        config, project, root = self._config, self._project, self._project.root
         kind = str(config.get("package", "skip"))
         kind = _PACKAGES.get(kind, kind)
         if kind == "external":
@@ -209,16 +209,16 @@ class Environment:
             else:
                 deps.append(line.replace(str(root), "."))
         names = {**config, "extras": []} if kind == "skip" else config
-        known = all_sources(metadata)
+        known = all_sources(project)
         if config.get("no_default_groups") is False:  # only the runner for uv.lock has the key
             groups = [source.value for source in known if source.key == "dependency-groups"]
             default = uv_table(root).get("default-groups", ["dev"])
             added = [name for name in groups if default == "all" or name in default]
             names = {**names, "dependency_groups": [*names.get("dependency_groups", []), *added]}
-        sources = run_time_sources(known, metadata) if kind == "deps-only" else []
-        sources += sources_of_tox("tox's environments", known, deps, names, metadata)
+        sources = run_time_sources(known, project) if kind == "deps-only" else []
+        sources += sources_of_tox("tox's environments", known, deps, names, project)
         for source in sources:
-            source = usable(source, metadata, "none" if kind == "deps-only" else kind)
+            source = usable(source, project, "none" if kind == "deps-only" else kind)
             self.installed |= names_of(source.requirements)
             values = source.requirements if source.key == "deps" else [source.value]
             yield from ((source.key, escaped(value)) for value in values)
@@ -256,8 +256,8 @@ class Environment:
         """Yield what the cell runs. Commands before pytest, or else before the last, are setup."""
         starts = [_start_of_pytest_arguments(command) for command in commands]
         main = next((index for index, start in enumerate(starts) if start), len(commands) - 1)
-        cwd = files.relative(self._config["change_dir"], self._metadata.root)
-        if not (self._metadata.root / cwd).is_dir() or cwd.startswith(".."):
+        cwd = files.relative(self._config["change_dir"], self._project.root)
+        if not (self._project.root / cwd).is_dir() or cwd.startswith(".."):
             self._lose("change_dir", "the project has no such folder")
             cwd = "."
         place = {} if cwd == "." else {"cwd": escaped(cwd)}
@@ -302,7 +302,7 @@ class Environment:
 
     def _pytest(self, words: list[str], cwd: str) -> Iterator[Setting]:
         """Part pytest's paths from its other arguments. A doubtful word stays an argument."""
-        root, paths, arguments = self._metadata.root, [], list[str]()
+        root, paths, arguments = self._project.root, [], list[str]()
         counts = {"threads": 1} if self.python.endswith("t") else {}  # tox runs no copies unasked
         for previous, word in zip(["-v", *words], words, strict=False):
             pair = f"{previous}={word}" if previous in _COUNTS else word
@@ -321,7 +321,7 @@ class Environment:
             else:
                 arguments.append(word)
         if paths in ([], ["."]):
-            arguments = read_pytest_settings(self._metadata.reader).ignoring_noxfile(arguments)
+            arguments = read_pytest_settings(self._project).ignoring_noxfile(arguments)
         lists = {"tests": paths, "pytest-args": arguments}
         yield from ((key, items) for key, items in lists.items() if items)
         yield from counts.items()

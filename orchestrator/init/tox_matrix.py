@@ -12,7 +12,7 @@ from typing import TypeVar
 from orchestrator.errors import UsageError
 from orchestrator.init import tox
 from orchestrator.init.installs import read_layout
-from orchestrator.init.project import Reader, read_metadata
+from orchestrator.init.project import Project
 from orchestrator.init.proposal import Proposal, comment, first_few, joined, pytest_lines, setting
 from orchestrator.init.suite import read_pytest_settings, read_suite
 from orchestrator.matrix.axes import BUILT_IN
@@ -28,11 +28,11 @@ _TAKEN = {*MATRIX_FILE.schema["properties"], *SELECTORS, *BUILT_IN, "id", "root"
 
 def propose_from_tox(root: Path, say: Callable[[str], None]) -> Proposal:
     """Propose one matrix for the environments that run pytest, and one for the others."""
-    reader = Reader(root, [])
-    metadata, settings = read_metadata(reader), read_pytest_settings(reader)
+    project = Project(root)
+    settings = read_pytest_settings(project)
     configs, work_folder = tox.resolve(root, say)
-    everything = [tox.Environment(*entry, metadata, work_folder) for entry in configs.items()]
-    losses = [*_losses(everything), *dict.fromkeys(reader.notes)]
+    everything = [tox.Environment(*entry, project, work_folder) for entry in configs.items()]
+    losses = [*_losses(everything), *dict.fromkeys(project.notes)]
     tests = [env for env in everything if env.settings and env.runs_pytest]
     checks = [env for env in everything if env.settings and not env.runs_pytest]
     if not tests and not checks:
@@ -44,7 +44,7 @@ def propose_from_tox(root: Path, say: Callable[[str], None]) -> Proposal:
     matrices = {"tests": joined(head, listed, *_blocks(tests or checks, advice))}
     if tests and checks:
         matrices["checks"] = joined(head, *_blocks(checks, []))
-    return Proposal(matrices, losses, read_layout(metadata).warning)
+    return Proposal(matrices, losses, read_layout(project).warning)
 
 
 def _losses(environments: list[tox.Environment]) -> Iterator[str]:
