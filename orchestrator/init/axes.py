@@ -12,12 +12,11 @@ from packaging.specifiers import SpecifierSet
 from orchestrator.errors import UsageError
 from orchestrator.init.project import Project, can_meet, name_of, parsed
 from orchestrator.init.sources import Source
-from orchestrator.matrix.versions import PythonVersion
 
 OLDEST = 10
 _FIRST_FREE_THREADED = 13
 _CLASSIFIER = re.compile(r"Programming Language :: Python :: 3\.(\d{1,2})")
-MAJORS = ("12", "13")
+_MAJORS = ("12", "13")
 _NUMBERED_AS_CUDA = ("cuda-python", "cuda-bindings", "cuda-toolkit")
 _FOR_ANY_MAJOR = (*_NUMBERED_AS_CUDA, "cuda-core", "cuda-cccl", "numba-cuda")
 _MAJOR_IN_NAME = re.compile(r"(?:^|-)cu(?:da)?-?(1\d)x?$")
@@ -29,11 +28,10 @@ class Pythons(NamedTuple):
 
     values: list[str]
     reason: str
-    newer: list[str]  # declared, and left out
 
     @property
     def has_free_threaded(self) -> bool:
-        return PythonVersion.parse(self.values[-1]).free_threaded
+        return self.values[-1].endswith("t")
 
 
 def newest_minor(today: datetime.date | None = None) -> int:
@@ -49,7 +47,7 @@ def choose_pythons(project: Project) -> Pythons:
     # A cell gets whichever patch release is at hand, most often a late one.
     allowed = [minor for minor in range(OLDEST, 100) if f"3.{minor}.99" in wanted]
     if not allowed:
-        return Pythons([_exact_release(project)], "From requires-python.", [])
+        return Pythons([_exact_release(project)], "From requires-python.")
     found = (_CLASSIFIER.fullmatch(text.strip()) for text in project.classifiers)
     named = {int(match[1]) for match in found if match}
     if declared := [minor for minor in allowed if minor in named]:
@@ -67,7 +65,9 @@ def choose_pythons(project: Project) -> Pythons:
     if any(":: Free Threading" in text for text in project.classifiers):
         newest = max(minor for minor in allowed if minor <= max(released, minors[-1]))
         values += [f"3.{newest}t"] if newest >= _FIRST_FREE_THREADED else []
-    return Pythons(values, reason, [f"3.{minor}" for minor in declared if minor not in minors])
+    if newer := [f"3.{minor}" for minor in declared if minor not in minors]:
+        reason += f" They also name {', '.join(newer)}."
+    return Pythons(values, reason)
 
 
 def _exact_release(project: Project) -> str:
@@ -80,13 +80,6 @@ def _exact_release(project: Project) -> str:
     )
 
 
-class Cuda(NamedTuple):
-    """The CUDA majors that a project allows."""
-
-    majors: list[str]
-    sources: dict[str, list[Source]]  # what only the cells of one major install
-
-
 def optional_cuda(sources: list[Source]) -> list[Source]:
     """Pick the extras and groups that bring CUDA without naming a major."""
     return [
@@ -96,17 +89,17 @@ def optional_cuda(sources: list[Source]) -> list[Source]:
     ]
 
 
-def choose_cuda(requirements: list[str], sources: list[Source]) -> Cuda:
-    """Choose the CUDA majors, given the `requirements` that every cell installs."""
+def choose_cuda(requirements: list[str], sources: list[Source]) -> dict[str, list[Source]]:
+    """Map each CUDA major that `requirements` allow to the sources that only its cells install."""
     per_major: dict[str, list[Source]] = {}
     for source in sources:
-        if (found := _PER_MAJOR.fullmatch(source.purpose)) and found[1] in MAJORS:
+        if (found := _PER_MAJOR.fullmatch(source.purpose)) and found[1] in _MAJORS:
             per_major.setdefault(found[1], []).append(source)
     if not per_major and not _uses_cuda(requirements):
-        return Cuda([], {})
-    offered = sorted(per_major) or MAJORS
+        return {}
+    offered = sorted(per_major) or _MAJORS
     majors = [major for major in offered if all(_allows(text, major) for text in requirements)]
-    return Cuda(majors, {major: per_major[major] for major in majors if major in per_major})
+    return {major: per_major.get(major, []) for major in majors}
 
 
 def _uses_cuda(requirements: list[str]) -> bool:

@@ -30,8 +30,6 @@ _NOT_SHIPPED = re.compile(
     r"_.*|(unit_?)?tests?|docs?|examples?|scripts|tools|utils?|bench(marks?)?|bin|ci|build|dist"
     r"|tasks|setup|conftest|noxfile|manage"
 )
-
-
 _NO_PACKAGE_BELOW = re.compile(
     r"[._].*|tests?|testing|docs?|examples?|bench(marks?)?|build|dist|node_modules|templates?"
     r"|vendor(ed)?|third.?party|extern(al)?|subprojects"
@@ -141,7 +139,7 @@ class Installs(NamedTuple):
 
     layout: Layout
     sources: list[Source]
-    cuda: axes.Cuda
+    cuda: dict[str, list[Source]]  # each major, and what only its cells install
     names: set[str]  # of every requirement
 
 
@@ -162,8 +160,8 @@ def choose_installs(project: Project, settings: PytestSettings) -> Installs:
     if plugins := sorted(text for name, text in missing.items() if name not in names):
         chosen.append(Source("", f"pytest's settings in {settings.section.file}", plugins))
     cuda = axes.choose_cuda(requirements, known)
-    for own in cuda.sources.values():
-        own[:] = [usable(source, project, layout.package) for source in own]
+    for major, own in cuda.items():
+        cuda[major] = [usable(source, project, layout.package) for source in own]
     chosen = [usable(source, project, layout.package) for source in chosen]
     return Installs(layout, chosen, cuda, names | names_of(plugins))
 
@@ -187,7 +185,7 @@ def run_time_sources(known: list[Source], project: Project) -> list[Source]:
 
 
 def usable(source: Source, project: Project, package: str) -> Source:
-    """Return the source if a matrix can refer to it, and else a copy of what can be installed."""
+    """Return the source if a matrix can name it, or else its installable lines as `deps`."""
     source, notes = with_requirements(source, project), project.notes
     requirements = source.requirements
     if package == "none":
@@ -209,7 +207,7 @@ def usable(source: Source, project: Project, package: str) -> Source:
 
 
 def _without_itself(requirements: list[str], project: Project) -> list[str]:
-    """Replace the project by its extras' requirements: by name it would come from an index."""
+    """Expand `project[extra]` into its requirements, or an index would supply the project."""
     own = name_of(project.pep621.text("name"))
     found, kept = list(requirements), []
     for text in found:  # grows as it goes
@@ -227,6 +225,7 @@ def _without_itself(requirements: list[str], project: Project) -> list[str]:
 
 
 def shuts_out_the_worker(text: str) -> bool:
+    """Whether a requirement rules out the pytest, or the plugin, that every cell needs."""
     requirement = parsed(text)
     # With a marker it is most often a pin for an old Python, which no cell has.
     if not requirement or requirement.marker or name_of(text) not in _NEEDED:

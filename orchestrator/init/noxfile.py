@@ -21,8 +21,8 @@ class Noxfile(NamedTuple):
 
     exists: bool = False
     registers: bool = False
-    has_own_environment: bool = False  # by inline script metadata, which does not name us
-    taken: frozenset[str] = frozenset()
+    has_own_environment: bool = False  # a `# /// script` block that lacks nox-orchestrator
+    taken: frozenset[str] = frozenset()  # the names of its sessions
 
     def free_name(self, wanted: str, second_choice: str) -> str:
         numbered = (f"{second_choice}{number}" for number in itertools.count(2))

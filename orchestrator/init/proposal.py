@@ -31,21 +31,8 @@ _DEFAULT_TIMEOUT = Group._field_defaults["timeout"]
 _SLOW = re.compile(r"(\w+_)?slow(_?tests?|_\w+)?|long_running", re.ASCII)
 _NOT_SLOW = ("not_", "no_", "non_", "skip_")
 _THREAD_MARKERS = {"thread_unsafe", "parallel_threads", "parallel_threads_limit"}
-_HOOK_ADVICE = (
-    (
-        ("pytest_collection_modifyitems", "pytest_collection_finish"),
-        'collect = "lazy"',
-        "each worker imports every module. If the hook judges each test alone, this is quicker",
-    ),
-    (
-        [
-            f"pytest_{name}"
-            for name in ("sessionstart", "sessionfinish", "terminal_summary", "unconfigure")
-        ],
-        'session-hooks = "xdist"',
-        "each group runs in one process. If the suite is right under `pytest -n`, this is quicker",
-    ),
-)
+_COLLECTION_HOOKS = ("collection_modifyitems", "collection_finish")
+_SESSION_HOOKS = ("sessionstart", "sessionfinish", "terminal_summary", "unconfigure")
 _ORDER_PLUGINS = {"pytest-order", "pytest-ordering", "pytest-dependency"}
 
 
@@ -79,9 +66,8 @@ def propose(root: Path) -> Proposal:
         *_groups(suite, settings, _spreads_tests(installs)),
         *_per_major(installs),
     )
-    return Proposal(
-        {"tests": text}, [*project.notes, *_suite_notes(suite)], installs.layout.warning
-    )
+    notes = [*project.notes, *_suite_notes(suite)]
+    return Proposal({"tests": text}, notes, installs.layout.warning)
 
 
 def first_few(names: list[str], count: int) -> str:
@@ -168,7 +154,7 @@ def _install_lines(sources: list[Source]) -> Iterator[str]:
 
 
 def _test_paths(root: Path, package: str, settings: PytestSettings, suite: Suite) -> Iterator[str]:
-    """Yield the lines that lead pytest to the tests, and those to the wheel and not the tree."""
+    """Yield the lines that make pytest find the tests, and import a wheel ahead of the tree."""
     flat = {path.parent.name for path in root.glob("*/__init__.py")} - {"tests", "test", "testing"}
     paths = [PurePosixPath(name) for name in suite.modules]
     inside = [path for path in paths if path.parts[0] in flat]
@@ -205,11 +191,20 @@ def pytest_lines(installed: set[str], settings: PytestSettings, suite: Suite) ->
         yield "workers = 1"
         return
     # These stay comments: if either line is wrong for a hook, a failure could go unseen.
-    for hooks, line, advice in _HOOK_ADVICE:
-        found = [hook for hook in hooks if hook in suite.hooks]
-        if found and not ("xdist" in line and "pytest-xdist" in installed):
-            yield from comment(f"{suite.hooks[found[0]]} has {found[0]}, so {advice}:")
-            yield f"# {line}"
+    if found := _first_hook(suite, _COLLECTION_HOOKS):
+        quicker = "If the hook judges each test alone, this is quicker:"
+        yield from comment(f"{found}, so each worker imports every module. {quicker}")
+        yield '# collect = "lazy"'
+    if (found := _first_hook(suite, _SESSION_HOOKS)) and "pytest-xdist" not in installed:
+        quicker = "If the suite is right under `pytest -n`, this is quicker:"
+        yield from comment(f"{found}, so each group runs in one process. {quicker}")
+        yield '# session-hooks = "xdist"'
+
+
+def _first_hook(suite: Suite, names: Iterable[str]) -> str:
+    """Say which conftest.py has one of these hooks, or nothing."""
+    hooks = (f"pytest_{name}" for name in names)
+    return next((f"{suite.hooks[hook]} has {hook}" for hook in hooks if hook in suite.hooks), "")
 
 
 def _threads(pythons: Pythons, installs: Installs, suite: Suite) -> Iterator[str]:
@@ -224,7 +219,7 @@ def _threads(pythons: Pythons, installs: Installs, suite: Suite) -> Iterator[str
 
 
 def _gpus(installs: Installs) -> Iterator[str]:
-    if installs.cuda.majors:
+    if installs.cuda:
         yield from comment("Devices for each worker. A group that needs none can say gpus = 0.")
         yield "gpus = 1"
         yield '# missing-gpu = "skip"  # with no GPU, run those groups and call the cell partial'
@@ -235,21 +230,19 @@ def _gpus(installs: Installs) -> Iterator[str]:
 
 
 def _spreads_tests(installs: Installs) -> bool:
-    return bool(installs.cuda.majors) and not installs.names & _ORDER_PLUGINS
+    return bool(installs.cuda) and not installs.names & _ORDER_PLUGINS
 
 
 def _axes(pythons: Pythons, installs: Installs) -> Iterator[str]:
     yield "[axes]"
-    advice = [pythons.reason]
-    if pythons.newer:
-        advice.append(f"They also name {', '.join(pythons.newer)}.")
+    reason = pythons.reason
     if not pythons.has_free_threaded:
-        advice.append(f'Add "3.{newest_minor()}t" to try free threading.')
-    yield from comment(" ".join(advice))
+        reason += f' Add "3.{newest_minor()}t" to try free threading.'
+    yield from comment(reason)
     yield from _list("python", pythons.values)
-    if installs.cuda.majors:
+    if installs.cuda:
         yield from comment("The majors that the project's CUDA dependencies allow.")
-        yield from _list("cuda", installs.cuda.majors)
+        yield from _list("cuda", list(installs.cuda))
 
 
 def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator[list[str]]:
@@ -280,8 +273,9 @@ def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator
 
 
 def _per_major(installs: Installs) -> Iterator[list[str]]:
-    for major, own in installs.cuda.sources.items():
+    for major, own in installs.cuda.items():
         # In an override `extras` replaces, where the other lists append.
         common = [source for source in installs.sources if source.key == "extras"]
         sources = [*common, *own] if any(source.key == "extras" for source in own) else own
-        yield ["[[overrides]]", f'when = {{ cuda = "{major}" }}', *_install_lines(sources)]
+        if sources:
+            yield ["[[overrides]]", f'when = {{ cuda = "{major}" }}', *_install_lines(sources)]

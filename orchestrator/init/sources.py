@@ -54,7 +54,7 @@ def all_sources(project: Project) -> list[Source]:
 
 
 def with_requirements(source: Source, project: Project) -> Source:
-    """Fill in a requirement file's lines. One that cannot be read whole is copied, not named."""
+    """Fill in a requirement file's lines. If any cannot be read, the rest become `deps`."""
     if source.key != "requirements":
         return source
     notes_before = len(project.notes)

@@ -196,7 +196,7 @@ def _is_environment(folder: Path) -> bool:
 
 
 def shortest_paths(chosen: list[str], modules: list[str]) -> list[str]:
-    """Shorten a list of modules: a folder stands for several, if all of its own are chosen."""
+    """Shorten a list of modules: a folder stands for several if all its modules are chosen."""
     mixed = {folder for name in set(modules) - set(chosen) for folder in _folders(name)}
     paths = []
     for name in chosen:

@@ -1,4 +1,4 @@
-"""Ask tox what its environments resolve to, and say each of them in a matrix's settings."""
+"""Ask tox what its environments resolve to, and translate each into a matrix's settings."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ class Environment:
         elif "pytest" in name and any(map(shuts_out_the_worker, config.get("deps", []))):
             self.losses.append(("all", "it is named for a pytest that cells cannot have"))
         elif commands := list(self._commands()):
-            self.settings = [*self._installs(), *self._runs(commands)]
+            self.settings = [*self._installs(), *self._installer(), *self._runs(commands)]
         else:
             self.losses.append(("all", "it has no command to run"))
 
@@ -178,7 +178,7 @@ class Environment:
         return ("tests", False) not in self.settings
 
     def _portable(self, text: str) -> str:
-        """Put placeholders for this machine's folders, and a program's name for its path."""
+        """Replace this machine's folders with placeholders, and a program's path with its name."""
         work, root = self._work_folder, str(self._project.root)
         text = re.sub(rf"^{re.escape(work)}[/\\][^/\\]+[/\\](bin|Scripts)[/\\]", "", text)
         folders = [(work, _TOX_FOLDER), (root, "{root}"), (os.getenv("HOME") or root, "{env:HOME}")]
@@ -217,20 +217,27 @@ class Environment:
             names = {**names, "dependency_groups": [*names.get("dependency_groups", []), *added]}
         sources = run_time_sources(known, project) if kind == "deps-only" else []
         sources += sources_of_tox("tox's environments", known, deps, names, project)
-        for source in sources:
-            source = usable(source, project, "none" if kind == "deps-only" else kind)
-            self.installed |= names_of(source.requirements)
+        package = "none" if kind == "deps-only" else kind
+        sources = [usable(source, project, package) for source in sources]
+        self.installed = names_of(text for source in sources for text in source.requirements)
+        if extras := [escaped(source.value) for source in sources if source.key == "extras"]:
+            yield "extras", extras  # as one setting, since an override replaces this list
+        for source in (source for source in sources if source.key != "extras"):
             values = source.requirements if source.key == "deps" else [source.value]
             yield from ((source.key, escaped(value)) for value in values)
         for line in constraints:
             file = (included_file(line) or ("", ""))[1]
             yield "constraints", escaped(files.relative(root / file, root) if file else line)
+
+    def _installer(self) -> Iterator[Setting]:
+        """Yield how versions are chosen, and note the options that a cell has no setting for."""
+        config = self._config
         if config.get("pip_pre"):
             yield "prerelease", "allow"
         if config.get("uv_resolution"):
             yield "resolution", config["uv_resolution"]
         if "lock" in config.get("runner", ""):
-            lock, reason = choose_lock(root)
+            lock, reason = choose_lock(self._project.root)
             if isinstance(lock, str) and config.get("uv_resolution") in (None, "", "highest"):
                 yield "lock", lock
             else:
@@ -301,7 +308,7 @@ class Environment:
                 yield name, value
 
     def _pytest(self, words: list[str], cwd: str) -> Iterator[Setting]:
-        """Part pytest's paths from its other arguments. A doubtful word stays an argument."""
+        """Separate pytest's paths from its other arguments. A doubtful word stays an argument."""
         root, paths, arguments = self._project.root, [], list[str]()
         counts = {"threads": 1} if self.python.endswith("t") else {}  # tox runs no copies unasked
         for previous, word in zip(["-v", *words], words, strict=False):

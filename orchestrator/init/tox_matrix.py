@@ -61,7 +61,7 @@ def _losses(environments: list[tox.Environment]) -> Iterator[str]:
 def _blocks(environments: list[tox.Environment], advice: list[str]) -> Iterator[list[str]]:
     """Yield the matrix: each setting stands once, under the condition of the cells that have it."""
     rows = _rows(environments)
-    own = [_whole_extras(env.settings) for env in environments]
+    own = [env.settings for env in environments]
     tables: dict[str, Table] = {"{}": {}}
     for key, value in _distinct(itertools.chain(*own)):
         holders = [row for row, found in zip(rows, own, strict=True) if (key, value) in found]
@@ -73,13 +73,6 @@ def _blocks(environments: list[tox.Environment], advice: list[str]) -> Iterator[
     yield from (["[[overrides]]", *lines] for lines in overrides)
 
 
-def _whole_extras(settings: list[tox.Setting]) -> list[tox.Setting]:
-    """Make one setting of the extras, since an override replaces that list."""
-    extras = [value for key, value in settings if key == "extras"]
-    others = [pair for pair in settings if pair[0] != "extras"]
-    return [others[0], ("extras", extras), *others[1:]] if extras else others
-
-
 def _distinct(items: Iterable[_Item]) -> list[_Item]:
     return list({repr(item): item for item in items}.values())
 
@@ -89,7 +82,7 @@ def _lines(table: Table) -> Iterator[str]:
 
 
 def _rows(environments: list[tox.Environment]) -> list[Row]:
-    """Give each place in the names an axis. Names of unlike lengths share a single one."""
+    """Make an axis of each position in tox's names, or a single axis if their lengths differ."""
     factors = [env.factors for env in environments]
     pythons = [env.python for env in environments]
     if len(_distinct(zip(pythons, factors, strict=True))) < len(factors):  # such as py and py312
