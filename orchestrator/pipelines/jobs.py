@@ -12,12 +12,13 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.expand import name_of
 from orchestrator.matrix.kinds import Invalid, Table
 from orchestrator.matrix.model import Cell, Ci
+from orchestrator.matrix.placeholders import COMMIT, OUT
 from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines.settings import ci_settings
 
 ARTIFACT_PREFIX = "record-"
 _MAX_NAME = 120  # names become folders, and Windows allows a whole path 260 characters
-_MACHINE_AXES = ("os", "arch")
+_MACHINE_AXES = {"os", "arch"}
 
 HostedRunners = Mapping[tuple[str, str], Any]
 
@@ -52,11 +53,8 @@ def batches_of(selection: Sequence[Selected]) -> list[list[Selected]]:
     for selected in selection:
         cell, key = selected.cell, object()
         if batch := cell.ci.batch:
-            fixed = [
-                pair
-                for pair in cell.axes.items()
-                if pair[0] not in batch or pair[0] in _MACHINE_AXES
-            ]
+            may_differ = set(batch) - _MACHINE_AXES
+            fixed = [(axis, value) for axis, value in cell.axes.items() if axis not in may_differ]
             key = (cell.matrix, cell.row, repr(cell.ci), *fixed)
         batches.setdefault(key, []).append(selected)
     return list(batches.values())
@@ -81,24 +79,14 @@ def jobs_of(
         ci = ci_settings(first)
         if ci.runs_on is None and hosted:
             ci = ci._replace(runs_on=_hosted_runner(first, hosted))
-        job = Job(
-            name=name,
-            artifact=stem,
-            sessions=[session for selected in batch for session in selected.names],
-            shard="1/1",
-            axes=axes,
-            vars=_shared([_vars_of(selected.cell) for selected in batch]),
-            gpus=max(cell.group(group).gpus for cell, groups, _ in batch for group in groups),
-            ci=ci,
-            first=first,
-        )
-        if ci.shards == 1:
-            yield job._replace(artifact=_claim(stem, artifacts))
-            continue
+        sessions = [session for selected in batch for session in selected.names]
+        variables = _shared([_vars_of(selected.cell) for selected in batch])
+        gpus = max(cell.group(group).gpus for cell, groups, _ in batch for group in groups)
         for index in range(1, ci.shards + 1):
             shard = f"{index}/{ci.shards}"
-            artifact = _claim(f"{stem}-{index}of{ci.shards}", artifacts)
-            yield job._replace(name=f"{name} {shard}", artifact=artifact, shard=shard)
+            title = f"{name} {shard}" if ci.shards > 1 else name
+            artifact = _claim(f"{stem}-{index}of{ci.shards}" if ci.shards > 1 else stem, artifacts)
+            yield Job(title, artifact, sessions, shard, axes, variables, gpus, ci, first)
 
 
 def _shared(tables: Sequence[Mapping[str, str]]) -> dict[str, str]:
@@ -113,18 +101,13 @@ def _shared(tables: Sequence[Mapping[str, str]]) -> dict[str, str]:
 def _vars_of(cell: Cell) -> dict[str, str]:
     """Return each var's value in this cell. `{root}` and `{env:NAME}` stay as they are."""
     written = cell.settings.get("vars", {})
-    values = {
-        "commit": placeholders.COMMIT,
-        **placeholders.cell_values(cell.id, cell.axes, written),
-    }
+    values = {"commit": COMMIT, **placeholders.cell_values(cell.id, cell.axes, written)}
     filled = {}
     for name in written:
         # A var may need an axis that this row lacks. That is no error while no setting uses it.
         with contextlib.suppress(Invalid):
             text = placeholders.fill(values[placeholders.key_of(name)], values)
-            filled[name] = placeholders.finish(text, "{root}", None).replace(
-                placeholders.OUT, "{out}"
-            )
+            filled[name] = placeholders.finish(text, "{root}", None).replace(OUT, "{out}")
     return filled
 
 
