@@ -27,13 +27,15 @@ from orchestrator.sessions import nox_internals
 
 
 class _Session(NamedTuple):
+    """The nox session of a matrix, a cell or a group."""
+
     name: str
     description: str
     within: tuple[str, ...]  # the sessions that include this one
-    machine: str | None = None  # what it is for, if that is not this one
+    machine: str | None = None  # the os and arch that it needs, if they are not this machine's
     python: str | bool = False
     tags: Sequence[str] = ()
-    problems: Sequence[str] = ()  # those of its matrix, with which it fails
+    problems: Sequence[str] = ()  # its matrix's mistakes, which make it fail
 
 
 def _sessions_of(matrix: Matrix) -> Iterator[_Session]:
@@ -79,15 +81,11 @@ def register(root: str | os.PathLike[str] | None) -> None:
         raise SystemExit(code)
 
 
-def _refuse(problems: Sequence[str]) -> int:
-    if problems:
-        raise UsageError(*dict.fromkeys(problems))
+def _refuse_clashes(names: Sequence[str]) -> int:
+    if names:
+        advice = "rename the noxfile's session or the matrix"
+        raise UsageError(*(f"two sessions are named {name!r}; {advice}" for name in names))
     return 0
-
-
-def _clashes(names: Sequence[str]) -> list[str]:
-    advice = "rename the noxfile's session or the matrix"
-    return [f"two sessions are named {name!r}; {advice}" for name in names]
 
 
 class _Sessions:
@@ -108,26 +106,23 @@ class _Sessions:
 
     def register(self) -> None:
         earlier = nox_internals.registered_sessions()
-        _refuse(_clashes([name for name in earlier if name in self._sessions]))
+        _refuse_clashes([name for name in earlier if name in self._sessions])
         for session in self._sessions.values():
             self._register(session)
-        ours = {
-            name: function
-            for name, function in nox_internals.registered_sessions().items()
-            if name in self._sessions
-        }
+        registered = nox_internals.registered_sessions()
+        ours = {name: registered[name] for name in registered if name in self._sessions}
 
         # nox lets a later session replace an earlier one.
         def check(found: Mapping[str, object]) -> None:
             replaced = [name for name in ours if found.get(name, ours[name]) is not ours[name]]
-            if code := guarded(lambda: _refuse(_clashes(replaced))):
+            if code := guarded(lambda: _refuse_clashes(replaced)):
                 raise SystemExit(code)
 
         nox_internals.after_noxfile(check)
 
     def _register(self, own: _Session) -> None:
         def body(session: nox.Session) -> None:
-            code = guarded(lambda: _refuse(own.problems) or self._run(own, session))
+            code = guarded(lambda: self._run(own, session))
             if code == EXIT_INTERRUPTED:
                 raise KeyboardInterrupt
             if code:
@@ -144,6 +139,9 @@ class _Sessions:
         )(body)
 
     def _run(self, own: _Session, session: nox.Session) -> int:
+        """Run those of a session's groups that nox's selection leaves to it, or skip it."""
+        if own.problems:
+            raise UsageError(*dict.fromkeys(own.problems))
         invocation = nox_internals.invocation_of(session)
         if None in invocation:
             session.warn("this nox is newer than nox-orchestrator, which may miss its options")
