@@ -66,7 +66,7 @@ def value_matches(axis: str, value: str, pattern: str) -> bool:
 
 
 def matches(values: Mapping[str, str], condition: Condition) -> bool:
-    """Tell whether each axis of the condition has one of its values. A missing axis has none."""
+    """Tell whether a cell's values meet a condition. An axis that the cell lacks never matches."""
     return all(
         axis in values and any(value_matches(axis, values[axis], pattern) for pattern in patterns)
         for axis, patterns in condition.items()

@@ -12,7 +12,7 @@ from orchestrator.matrix import axes, placeholders
 from orchestrator.matrix.keys import NOT_AXES, SETTINGS
 from orchestrator.matrix.kinds import Invalid, Place, Table
 from orchestrator.matrix.layers import Layer, merged
-from orchestrator.matrix.mistakes import find_idle_keys, find_stray_outs, find_strays
+from orchestrator.matrix.mistakes import find_idle_keys, find_misplaced, find_stray_outs
 from orchestrator.matrix.model import Cell, Matrix, NamedRow, make_cell
 
 MAX_CELLS = 10_000
@@ -62,7 +62,7 @@ def expand(name: str, files: list[Layer]) -> Matrix:
         for entry in _entries(files, "overrides")
     ]
     bases = [_settings_layer(file, known) for file in files]
-    doubts = find_strays(files, bases, overrides, [*multiplied, *included])
+    doubts = find_misplaced(files, bases, overrides, [*multiplied, *included])
     kept, drops_a_cell = _combinations(rows, excludes, known)
     if not kept and not place.problems:
         place.at("exclude").complain("drops every cell; loosen it")

@@ -311,7 +311,7 @@ def json_schema() -> str:
     definitions: Table = {}
 
     def with_references(value: object, key: str = "") -> object:
-        """Most keys may stand in several places, so each is described once."""
+        """Move each described key to `definitions`, since most may stand in several places."""
         if isinstance(value, list):
             return [with_references(item) for item in value]
         if not isinstance(value, dict):

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
 
 
 def merged(tables: Iterable[Table]) -> Table:
+    """Merge tables by key. A later value replaces an earlier one, but for the `APPENDED` lists."""
     result: Table = {}
     for table in tables:
         result = _merged_by_key(result, table, "")

@@ -36,13 +36,16 @@ _ADVICE = (
 )
 
 
-def find_strays(
+def find_misplaced(
     files: list[Layer],
     bases: list[Layer],
     overrides: list[tuple[Condition, Layer]],
     rows: list[Layer],
 ) -> list[str]:
-    """Note the mistakes as problems. Return those that an earlier release took, as warnings."""
+    """Complain of settings under the wrong table, and of overrides that tune an unknown group.
+
+    An axis with a name that earlier releases allowed is no error. It gets a warning, returned here.
+    """
     layers = [*bases, *(layer for _, layer in overrides)]
     used = {
         placeholders.key_of(name) for layer in layers for name in placeholders.names_in(layer.table)
@@ -187,7 +190,7 @@ def _is_covered(group: Group, earlier: Sequence[Group], cell: Cell, root: Path |
 
 
 def _examples_of(entry: str) -> list[str]:
-    """Return ids that another entry takes only if it takes all that this one does."""
+    """Make up test ids that only a `paths` entry at least as wide as `entry` would take."""
     path, name = TestId.parse(entry)
     name, examples = re.sub(r"[*?]", _ANY_TEXT, name), []
     for folders in (".", "/".join("*" * 9)):

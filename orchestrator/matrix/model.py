@@ -192,6 +192,7 @@ class Project(NamedTuple):
 
 
 def _fields(table: Table, names: tuple[str, ...]) -> Table:
+    """Pick the settings that are fields of a named tuple, with their lists frozen."""
     fields = {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) in names:

@@ -1,4 +1,4 @@
-"""The commands that jobs run, and where. Users' text comes to them in variables, or quoted."""
+"""The shell commands and paths of jobs. A user's text enters only quoted, or in a variable."""
 
 from __future__ import annotations
 

@@ -30,11 +30,12 @@ _IN_PLACE_OF = {
 
 
 def ci_settings(cell: Cell) -> Ci:
+    """Return a cell's [ci] with its escapes undone. Raises for what no service could take."""
     _refuse_expressions(cell)
     if cell.ci.shards > MAX_SHARDS:
         raise UsageError(f"{written_in(cell, 'ci', 'shards')}: write at most {MAX_SHARDS}")
     runs_on = _filled(cell, "runs-on", cell.ci.runs_on)
-    container = _filled(cell, "container", _with_runners_variables(cell)) or None
+    container = _filled(cell, "container", _container_with_passed_env(cell)) or None
     if runs_on is not None and not _is_runner(runs_on):
         raise UsageError(
             f"{written_in(cell, 'ci', 'runs-on')}: {runs_on!r} names no runner for {cell.id}; "
@@ -68,9 +69,9 @@ def _refuse_expressions(cell: Cell) -> None:
         for key, written in placeholders.strings_in(table.get("ci"), "ci"):
             for text in _with_its_vars(written, values):
                 if found := _EXPRESSION.search(text):
-                    advice = next(v for k, v in _IN_PLACE_OF.items() if re.match(k, found[1]))
+                    sign = next(sign for sign in _IN_PLACE_OF if re.match(sign, found[1]))
                     raise UsageError(
-                        f"{place.at(key)}: {found[0]} is not evaluated here; {advice} "
+                        f"{place.at(key)}: {found[0]} is not evaluated here; {_IN_PLACE_OF[sign]} "
                         "(for the text itself, write ${{{{)"
                     )
 
@@ -81,7 +82,7 @@ def _with_its_vars(text: str, values: Mapping[str, str]) -> Iterator[str]:
         yield from _with_its_vars(values[name], {**values, name: ""})
 
 
-def _with_runners_variables(cell: Cell) -> Any:
+def _container_with_passed_env(cell: Cell) -> Any:
     """Turn a container's `env.NAME = "{env:NAME}"` into Docker's option that hands it on."""
     container = cell.ci.container
     if not (isinstance(container, dict) and isinstance(container.get("env"), dict)):
@@ -137,10 +138,12 @@ def _cached(cell: Cell, written: str) -> str:
 def refuse_cached_sources(cells: Iterable[Cell], root: Path) -> None:
     """Refuse a cache with files of the checkout, since jobs would test their old copies."""
     folders = {_cached(cell, folder): cell for cell in cells for folder in cell.ci.cache}
-    for folder, cell in folders.items() if shutil.which("git") else ():
-        command = ["git", "ls-files", "--", folder, ":!*.gitkeep", ":!*.gitignore"]
-        import subprocess  # not for a matrix with no cache, which is listed quickly
+    if not folders or not shutil.which("git"):
+        return
+    import subprocess  # slow to import, and most matrices have no cache
 
+    for folder, cell in folders.items():
+        command = ["git", "ls-files", "--", folder, ":!*.gitkeep", ":!*.gitignore"]
         if tracked := subprocess.run(command, cwd=root, capture_output=True).stdout.splitlines():
             raise UsageError(
                 f"{written_in(cell, 'ci', 'cache')}: {folder!r} would put an old copy over "

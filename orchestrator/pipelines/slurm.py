@@ -39,7 +39,7 @@ cd "$orchestrator_root"\
 def script(
     pipeline: Pipeline, selection: Sequence[Selected], wheels: str | None, copy: bool
 ) -> str:
-    """Write the script. Jobs install from the folder `wheels`, and may each `copy` the project."""
+    """Write the script. Jobs install from `wheels`; with `copy`, each has its own project copy."""
     tests = [_test(pipeline, job, wheels, copy) for job in jobs_of(selection, hosted=None)]
     name = " ".join(["merge", *pipeline.selection])
     merge_options = [f"--job-name={name}", f"--time={commands.MINUTES_WITHOUT_TESTS}"]
@@ -98,7 +98,7 @@ def _test(pipeline: Pipeline, job: Job, wheels: str | None, copy: bool) -> str:
         lines += [*map(commands.posix_line, job.shell_steps), 'cd "$orchestrator_root"']
     # With exec, Slurm waits for the run to write its reports after a signal.
     lines.append(f"exec {run}")
-    return _fed(shell_line(["submit", job.artifact, *_sbatch_options(job)]), lines)
+    return _with_heredoc(shell_line(["submit", job.artifact, *_sbatch_options(job)]), lines)
 
 
 def _merge(pipeline: Pipeline) -> str:
@@ -115,10 +115,10 @@ def _merge(pipeline: Pipeline) -> str:
         'echo "$code" >"$orchestrator_out/exit-code"',
         'exit "$code"',
     ]
-    return _fed('cat >"$out/jobs/merge.sh"', lines)
+    return _with_heredoc('cat >"$out/jobs/merge.sh"', lines)
 
 
-def _fed(command: str, lines: Sequence[str]) -> str:
+def _with_heredoc(command: str, lines: Sequence[str]) -> str:
     """Give a command these lines as its standard input, which the shell leaves as they are."""
     text, end = "\n".join(lines), "END"
     while end in text.split("\n"):

@@ -116,8 +116,8 @@ def _on(options: WorkflowOptions) -> Table:
     return on
 
 
-def _value(expression: str) -> str:
-    return f"${{{{ {expression} }}}}"
+def _expression(code: str) -> str:
+    return f"${{{{ {code} }}}}"
 
 
 def _text(value: str) -> str:
@@ -133,7 +133,7 @@ def _setup(pipeline: Pipeline, cache_name: str) -> list[Table]:
     if pipeline.install:
         source, script = _text(pipeline.install), _INSTALL
     else:
-        source = _value(f"vars.{commands.INSTALL}")
+        source = _expression(f"vars.{commands.INSTALL}")
         script = f': "${{{commands.INSTALL}:?{commands.NO_INSTALL}}}"\n{_INSTALL}'
     inputs = (f"{FOLDER}/**/*.toml", "pyproject.toml")
     cache = {
@@ -156,8 +156,8 @@ def _cache(name: str, path: str, condition: str = "") -> tuple[Table, Table]:
     restore = {"uses": _RESTORE, "with": {**inputs, "restore-keys": f"{name}@"}}
     if not condition:
         return restore, {"if": _ALWAYS, "uses": _SAVE, "with": inputs}
-    save = {"if": _value(f"always() && {condition}"), "uses": _SAVE, "with": inputs}
-    return {"if": _value(condition), **restore}, save
+    save = {"if": _expression(f"always() && {condition}"), "uses": _SAVE, "with": inputs}
+    return {"if": _expression(condition), **restore}, save
 
 
 def _timings_cache(pipeline: Pipeline) -> tuple[list[Table], Table]:
@@ -212,16 +212,16 @@ def _plan(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Table:
 
 def _download(pipeline: Pipeline, index: int) -> Table:
     entry = f"matrix.download[{index}]"
-    pattern = _value(f"{entry}.pattern")
-    return {"if": pattern, **_fetch(pattern, pipeline.folder + _value(f"{entry}.path"))}
+    pattern = _expression(f"{entry}.pattern")
+    return {"if": pattern, **_fetch(pattern, pipeline.folder + _expression(f"{entry}.path"))}
 
 
 def _before(slot: Slot, position: int, secrets: Table) -> Table:
     entry = f"matrix.before.{key_of(position)}"
-    lines = _value(f"{entry}.run")
+    lines = _expression(f"{entry}.run")
     step: Table = {"name": "Prepare the machine", "if": lines}
     if slot.action:
-        step = {"if": _value(f"{entry}.uses"), "uses": slot.action}
+        step = {"if": _expression(f"{entry}.uses"), "uses": slot.action}
     elif slot.shell:
         step |= {**({"env": secrets} if secrets else {}), "shell": slot.shell, "run": lines}
     else:
@@ -230,12 +230,12 @@ def _before(slot: Slot, position: int, secrets: Table) -> Table:
         step["continue-on-error"] = True
     for key, names in (("with", slot.inputs), ("env", slot.variables)):
         if names:
-            step[key] = {name: _value(f"{entry}.{key}.{name}") for name in names}
+            step[key] = {name: _expression(f"{entry}.{key}.{name}") for name in names}
     return step
 
 
 def _test(pipeline: Pipeline, options: WorkflowOptions, slots: Slots) -> Table:
-    secrets = {name: _value(f"secrets.{name}") for name in options.secrets}
+    secrets = {name: _expression(f"secrets.{name}") for name in options.secrets}
     env = {
         **secrets,
         commands.CELLS: "${{ join(matrix.cells, ' ') }}",  # no session's name holds a space
@@ -293,7 +293,7 @@ def _merge(pipeline: Pipeline, options: WorkflowOptions) -> Table:
 
 
 def check_name_for(selection: Sequence[str], file: Path | None) -> str:
-    """Name the workflow's last job. A file keeps its name, which a branch's rules require."""
+    """Name the workflow's last job. An existing file keeps the name: branch rules require it."""
     if file and (kept := _name_in(file)):
         return kept
     detail = re.sub(rf"[^{_CHARACTERS}]", "_", " ".join(selection))[:_MAX_DETAIL] or "all"
