@@ -19,8 +19,7 @@ from orchestrator import files
 from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.requirement_files import normal_name, requirement_name
 from orchestrator.environments.spec.urls import without_credentials
-from orchestrator.environments.spec.uv_program import uv_for
-from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.environments.spec.uv_settings import UvSettings, uv_for
 from orchestrator.environments.spec.workspace import (
     name_of,
     own_names,

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.environments.spec.urls import without_credentials
-from orchestrator.environments.spec.uv_program import uv_for
-from orchestrator.environments.spec.uv_program import uv_path as uv_path
-from orchestrator.environments.spec.uv_settings import UvSettings
+from orchestrator.environments.spec.uv_settings import UvSettings, uv_for
+from orchestrator.environments.spec.uv_settings import uv_path as uv_path
 from orchestrator.errors import CannotRun
 
 _FLAT_LAYOUT = (
