@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from orchestrator import files
-from orchestrator.environments.builds import editable, snapshots, wheels
+from orchestrator.environments.builds import editable, trees, wheels
 from orchestrator.environments.builds.backend import Backend, compiler_cache
 from orchestrator.environments.builds.trees import FOR_A_COMPILER, Tree
 from orchestrator.environments.builds.wheels import Attempts, Build, InTree, Output, Survey
@@ -87,7 +87,7 @@ class Builder:
     def _in_a_copy(self, local: Local, name: str) -> Iterator[tuple[Path, Backend]]:
         with self._turn(local, name, None) as (folder, backend):
             tree = self._listing(local.path, whole=True)
-            yield snapshots.copy(tree, folder / "copy")[0], backend
+            yield trees.copy(tree, folder / "copy")[0], backend
 
     @contextlib.contextmanager
     def _turn(
@@ -99,7 +99,7 @@ class Builder:
         alike += [spec.recipe.build_ignore, against]
         own = f"{sources.digest(str(local.path))}-{sources.digest(alike)}"
         files.state_folder(self._root, "builds")
-        with FileLock(snapshots.file_about(local.path, self._root, "lock")):
+        with FileLock(trees.file_about(local.path, self._root, "lock")):
             folder = files.state_folder(self._root, "builds", own)
             (folder / ".gitignore").touch()  # hatchling reads the nearest, and ours ignores all
             # It also drops all of a project's patterns if one matches the path of the copy, as
@@ -128,11 +128,11 @@ class Builder:
     def _build(self, local: Local, folder: Path, backend: Backend, whole: bool) -> Build:
         listing = functools.partial(self._listing, local.path, whole)
         tree, place = listing(), local.path
-        stamps: snapshots.Stamps = {}
+        stamps: trees.Stamps = {}
         if not local.editable:
             self._mention_a_large_copy(tree)
             generated = InTree.read(local.path, self._root).outputs
-            place, stamps = snapshots.copy(tree, folder / "copy", generated)
+            place, stamps = trees.copy(tree, folder / "copy", generated)
         named = variables.named_in(place, stamps or tree.files)
         values = variables.of_a_build(self._spec.uv.environ, named)
         build = Build(
@@ -174,10 +174,10 @@ class Builder:
         build.write()
         return build
 
-    def _may_lack_files(self, tree: Tree, stamps: snapshots.Stamps, folder: Path) -> bool:
+    def _may_lack_files(self, tree: Tree, stamps: trees.Stamps, folder: Path) -> bool:
         """Tell whether a build that failed deserves a second try, with what was left out."""
         for last in wheels.builds_in(folder)[:1]:  # or each error in C would be compiled twice
-            changed = snapshots.differences(last.stamps, stamps)
+            changed = trees.differences(last.stamps, stamps)
             if changed and all(FOR_A_COMPILER.fullmatch(Path(name).name) for name in changed):
                 return False
         return tree.files < self._listing(tree.path, whole=True).files
@@ -201,7 +201,7 @@ class Builder:
 
     def _suggest_a_compiler_cache(self, build: Build) -> None:
         is_compiled = not build.wheel.name.endswith("-any.whl")
-        mark = snapshots.builds_folder(self._root) / "suggested.ccache"
+        mark = trees.builds_folder(self._root) / "suggested.ccache"
         if is_compiled and not (mark.exists() or compiler_cache(self._spec.uv.environ)):
             mark.touch()
             self._installer.tools.say("with ccache on PATH, a build compiles only what changed")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator import files
-from orchestrator.environments.builds import snapshots
+from orchestrator.environments.builds import trees
 from orchestrator.environments.builds.trees import Tree
 from orchestrator.environments.builds.wheels import Build, InTree, Output, is_in_use
 from orchestrator.environments.spec import sources
@@ -52,7 +52,7 @@ def build_in_tree(
 ) -> Build:
     """Make an editable build, and note the state in which it leaves the tree."""
     tree = listing()
-    state, stamps = InTree.read(tree.path, root), snapshots.in_place(tree, root)
+    state, stamps = InTree.read(tree.path, root), trees.in_place(tree, root)
     for name, output in _foreign(state, _dates(tree), mine):
         if is_in_use(Path(output.build), environment):
             raise CannotRun(
@@ -70,7 +70,7 @@ def build_in_tree(
             call_backend()
         finally:
             tree = listing()
-            dates, stamps = _dates(tree), snapshots.in_place(tree, root)
+            dates, stamps = _dates(tree), trees.in_place(tree, root)
             written = {name for name in dates if dates[name] != dates_before.get(name)}
             plain = {n for n in written if _BINARY.fullmatch(n) or tree.is_ignored_by_git(n)}
             for name in plain | (written - dates_before.keys()) | (written & state.outputs.keys()):
@@ -79,7 +79,7 @@ def build_in_tree(
                     holding = [] if is_changed else holding
                 state.outputs[name] = mine._replace(date=dates[name])
             state._replace(builds=[]).write(root)
-        if not (unsettled := set(snapshots.differences(stamps_before, stamps)) - plain):
+        if not (unsettled := set(trees.differences(stamps_before, stamps)) - plain):
             break
         holding = []
     if kept := sorted(name for name, _ in _foreign(state, dates, mine)):

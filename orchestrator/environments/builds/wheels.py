@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.builds import snapshots
-from orchestrator.environments.builds.snapshots import Stamps, builds_folder, file_about
-from orchestrator.environments.builds.trees import Tree
+from orchestrator.environments.builds import trees
+from orchestrator.environments.builds.trees import Stamps, Tree, builds_folder, file_about
 from orchestrator.environments.spec import sources, variables
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec
 from orchestrator.errors import CannotRun
@@ -96,7 +95,7 @@ class InTree(NamedTuple):
 
     def changes(self, now: Stamps, root: Path) -> list[str]:
         """Return the files that differ, but for what other trees' builds wrote into their own."""
-        changed, own = snapshots.differences(self.stamps, now), Path(self.tree)
+        changed, own = trees.differences(self.stamps, now), Path(self.tree)
         for file in builds_folder(root).glob("*.editable") if changed else ():
             other = Path(files.read_json_table(file).get("tree", own))
             for name, output in InTree.read(other, root).outputs.items() if other != own else ():
@@ -129,7 +128,7 @@ class Survey:
 
     def _look(self, path: Path, ignore: tuple[str, ...], whole: bool) -> tuple[Stamps, str]:
         tree = Tree(path, self._root, ignore, whole)
-        return snapshots.in_place(tree, self._root), sources.digest(tree.history())
+        return trees.in_place(tree, self._root), sources.digest(tree.history())
 
     def why_stale(self, tree: Path, folder: Path, spec: EnvironmentSpec) -> str | None:
         """Say why the build in `folder` is not what the tree would give now."""
@@ -140,7 +139,7 @@ class Survey:
         stamps, history = self.look(tree, spec.recipe.build_ignore, build.whole)
         state = InTree.read(tree, self._root) if build.is_editable else None
         holds = state is None or str(build.folder) in state.builds
-        changed = snapshots.differences(build.stamps, stamps)
+        changed = trees.differences(build.stamps, stamps)
         if state and holds:
             changed = state.changes(stamps, self._root)
         elif state:
@@ -152,7 +151,7 @@ class Survey:
         if history != build.history:
             return f"git's commit, tags or tracked files changed for {what}"
         now = variables.of_a_build(spec.uv.environ, build.named_variables)
-        if changed := snapshots.differences(build.variables, now):
+        if changed := trees.differences(build.variables, now):
             return f"{sources.some(changed)} changed"
         return None
 
