@@ -117,13 +117,13 @@ def remove_tree(folder: Path) -> None:
         _once_free(lambda: shutil.rmtree(folder))
 
 
-def host_name() -> str:
+def _host_name() -> str:
     name = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
     return "".join(character if character.isalnum() else "_" for character in name)
 
 
 def _own_mark(folder: Path) -> Path:
-    return folder / f"{_MARK}{host_name()}-{os.getpid()}"
+    return folder / f"{_MARK}{_host_name()}-{os.getpid()}"
 
 
 def mark_in_use(folder: Path) -> None:
@@ -136,13 +136,14 @@ def release(folder: Path) -> None:
 
 
 def is_in_use(folder: Path) -> bool:
+    """Tell whether a process that still lives has marked the folder."""
     for mark in folder.glob(f"{_MARK}*"):
         import psutil
 
         host, _, pid = mark.name.removeprefix(_MARK).rpartition("-")
         with contextlib.suppress(psutil.Error, OSError, ValueError):
             made = mark.stat().st_mtime
-            if host not in ("", host_name()):
+            if host not in ("", _host_name()):
                 is_alive = time.time() - made < _OTHER_HOSTS_SECONDS
             else:
                 process = psutil.Process(int(pid))

@@ -29,7 +29,7 @@ for index in range(count.value):
     uuids.append(f"GPU-{uuid.UUID(bytes=name.raw)}")
 print(json.dumps([version.value // 1000, error, uuids]))
 """
-# The others of a cell's variables are for its own interpreter, and could break this one.
+# The script gets only these of a cell's variables. The rest could break the host's interpreter.
 _LIBCUDA_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_DEVICE_ORDER")
 
 
@@ -100,6 +100,7 @@ class Gpus(NamedTuple):
 
 
 def detect(environ: Mapping[str, str]) -> Gpus:
+    """Find the devices that a process with these variables may use."""
     visible = environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not visible.strip():
         return Gpus(why_none="CUDA_VISIBLE_DEVICES is empty; unset it or name a device")
@@ -195,6 +196,7 @@ class _Reader:
 def _named(
     entries: list[str], boards: dict[Gpu, list[Gpu]], environ: Mapping[str, str]
 ) -> list[Gpu]:
+    """Return the devices that the entries of CUDA_VISIBLE_DEVICES name, as CUDA reads them."""
     by_index = _in_cuda_order(list(boards), environ) if any(map(str.isdigit, entries)) else []
     everything = [*boards, *(gpu for instances in boards.values() for gpu in instances)]
     devices: dict[str, Gpu] = {}

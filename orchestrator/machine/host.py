@@ -37,6 +37,7 @@ def available_cpus() -> int:
 def cgroup_quotas(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[int]:
+    """Yield each CPU quota on this process, from cgroups v2 and v1, rounded up to whole CPUs."""
     own = next((line[4:] for line in _words(membership) if line.startswith("0::/")), "")
     folder = Path(own)
     limits = [_words(mount / group / "cpu.max") for group in (folder, *folder.parents)]

@@ -80,6 +80,7 @@ class GpuPool:
             lock.release()
 
     def stop_waiting(self) -> None:
+        """Open the gates that were shut for an exclusive worker which is still waiting."""
         while self._gates:
             self._gates.popitem()[1].release()
 

@@ -63,7 +63,7 @@ class Launch(NamedTuple):
 class Ending(NamedTuple):
     """What a worker's sanitizer logs hold after it has ended."""
 
-    report: Report | None  # what the worker has not told itself
+    report: Report | None  # one that the worker did not send before it ended
     was_loaded: bool
 
 
@@ -205,6 +205,7 @@ def _find_compute_sanitizer(group: Group, env: Mapping[str, str]) -> str:
 def _host_variables(
     cell: Cell, group: Group, python: Path, log: str | None, env: Mapping[str, str]
 ) -> dict[str, str]:
+    """Return the variables that load and configure a host sanitizer. No `log` means stderr."""
     if sys.platform != "linux":
         raise CannotRun(f'group {group.name}: sanitizer = "{group.sanitizer}" needs Linux')
     variables = {}
