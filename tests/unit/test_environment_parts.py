@@ -11,8 +11,7 @@ from packages import pyproject, wheel
 
 from orchestrator import files
 from orchestrator.cli.main import main
-from orchestrator.environments.builds import trees
-from orchestrator.environments.builds.trees import Tree
+from orchestrator.environments.builds.trees import Tree, differences
 from orchestrator.environments.locks.pylock import lock_path, why_stale
 from orchestrator.environments.spec import layout
 from orchestrator.environments.spec.recipe import recipe_for
@@ -269,8 +268,8 @@ def test_a_copy_has_the_files_behind_links_and_no_way_back_to_the_tree(project, 
     for name, target in {**targets, "loop": "..", "far": tmp_path, "dangling": "none"}.items():
         (root / "pkg" / name).symlink_to(target)
     tree = Tree(root, root, [])
-    place, stamps = trees.copy(tree, tmp_path / "copy")
-    assert stamps == trees.in_place(tree, root)
+    place, stamps = tree.copy(tmp_path / "copy")
+    assert stamps == tree.stamps()
     paths = [place / "pkg" / name for name in ("in/a.txt", "out/b.txt", "whole")]
     assert [path.read_text() for path in paths] == ["a", "b", "c"]
     assert all(
@@ -278,4 +277,4 @@ def test_a_copy_has_the_files_behind_links_and_no_way_back_to_the_tree(project, 
     )
     assert not (place / "pkg/out").resolve().is_relative_to(place)
     (tmp_path / "outside/b.txt").chmod(0o600)
-    assert trees.differences(stamps, trees.in_place(tree, root)) == ["../outside/b.txt"]
+    assert differences(stamps, tree.stamps()) == ["../outside/b.txt"]

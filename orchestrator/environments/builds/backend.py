@@ -55,7 +55,7 @@ class Backend:
         interpreter: str,
         against: Sequence[str],
     ) -> None:
-        self._local, self._name, self._folder, self.against = local, name, folder, against
+        self.local, self._name, self.folder, self.against = local, name, folder, against
         self._spec, self._tools = installer.spec, installer.tools
         self._interpreter = interpreter
         self._is_isolated = self._spec.uv.isolates(name)
@@ -95,14 +95,15 @@ class Backend:
         uv = self._spec.uv
         for_package = uv.for_package("config-settings-package", self._name) or {}
         settings = {**(uv.get("config-settings") or {}), **own, **for_package}
-        is_meson = self._local.editable and _backend_of(place) == "mesonpy"
+        is_meson = self.local.editable and _backend_of(place) == "mesonpy"
         if is_meson and settings.keys().isdisjoint(("build-dir", "builddir")):
             # Its own choice is one folder in the tree for all cells of a Python.
-            settings["build-dir"] = str(self._folder / f"meson-{flags}")
+            settings["build-dir"] = str(self.folder / f"meson-{flags}")
         return settings
 
     def _call(self, place: Path, flags: str, hook: Callable[[ProjectBuilder], _T]) -> _T:
-        purpose = f"build {self._name or self._local.path.name}"
+        """Install the build's requirements if it is isolated, and then call a hook."""
+        purpose = f"build {self._name or self.local.path.name}"
         environ = self._variables(flags)
 
         def run(
@@ -132,7 +133,7 @@ class Backend:
         """Name the user's file wherever the output names its copy."""
 
         def original(found: re.Match[str]) -> str:
-            path = f"{self._local.path}{found[1]}"
+            path = f"{self.local.path}{found[1]}"
             return path if os.path.exists(path) else found[0]
 
         return re.sub(rf"{re.escape(str(place))}([\w./\\-]*)", original, output)
@@ -153,6 +154,7 @@ class Backend:
             self._add(requirements, place)
 
     def _add(self, requirements: list[str], place: Path) -> None:
+        """Install requirements into the build's environment, unless it has them already."""
         folder = self._installer.folder
         ready = files.read_json_table(folder / _READY)
         if "contents" not in ready or not set(requirements) <= set(ready["installed"]):
@@ -165,9 +167,9 @@ class Backend:
     def _variables(self, flags: str) -> dict[str, str]:
         uv = self._spec.uv
         environ = {**uv.environ, **(uv.for_package("extra-build-variables", self._name) or {})}
-        if not self._local.editable:
+        if not self.local.editable:
             environ = {name: environ[name] for name in environ if name not in git.OWN_VARIABLES}
-            environ["GIT_CEILING_DIRECTORIES"] = str(self._folder)
+            environ["GIT_CEILING_DIRECTORIES"] = str(self.folder)
         if program := compiler_cache(environ):
             environ = self._with_compiler_cache(program, environ, flags)
         return layout.activated(self._installer.folder, environ, bool(self._spec.recipe.below))
@@ -177,8 +179,8 @@ class Backend:
     ) -> dict[str, str]:
         """Send compilers through ccache or sccache, unless the user's variables say otherwise."""
         # A compiler may be a script that takes flags from variables, which the caches do not see.
-        (self._folder / "flags").write_text(flags)
-        added = {"CCACHE_EXTRAFILES": str(self._folder / "flags")}
+        (self.folder / "flags").write_text(flags)
+        added = {"CCACHE_EXTRAFILES": str(self.folder / "flags")}
         added["SCCACHE_C_CUSTOM_CACHE_BUSTER"] = flags
         added |= {f"CMAKE_{name}_COMPILER_LAUNCHER": program for name in ("C", "CXX", "CUDA")}
         if self._spec.recipe.refresh_all:
@@ -189,7 +191,7 @@ class Backend:
             path = os.get_exec_path(environ)
             programs = {found.name for folder in path for found in Path(folder).glob("*[c+]*")}
             names = sorted(filter(_COMPILER.fullmatch, programs))
-            links = self._folder / f"ccache-{sources.digest([program, names])}"
+            links = self.folder / f"ccache-{sources.digest([program, names])}"
             links.mkdir(exist_ok=True)
             for name in set(names) - set(os.listdir(links)):
                 (links / name).symlink_to(program)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,17 +15,11 @@ from filelock import FileLock
 from orchestrator import files
 from orchestrator.environments.builds import trees, wheels
 from orchestrator.environments.builds.backend import Backend, compiler_cache
-from orchestrator.environments.builds.trees import FOR_A_COMPILER, Tree
-from orchestrator.environments.builds.wheels import (
-    Attempts,
-    Build,
-    InTree,
-    Output,
-    Survey,
-    is_in_use,
-)
+from orchestrator.environments.builds.trees import FOR_A_COMPILER, Stamps, Tree, differences
+from orchestrator.environments.builds.wheels import Attempts, Build, InTree, Output, Survey
 from orchestrator.environments.spec import layout, sources, variables
-from orchestrator.environments.spec.recipe import Local, requirement_name
+from orchestrator.environments.spec.recipe import Local
+from orchestrator.environments.spec.requirement_files import requirement_name
 from orchestrator.environments.uv.installer import Installer
 from orchestrator.errors import CannotRun
 
@@ -45,7 +38,7 @@ class Builder:
     """Builds source trees for the environment of `installer`."""
 
     def __init__(self, installer: Installer, interpreter: str, attempts: Attempts) -> None:
-        self._installer, self._interpreter, self._attempts = installer, interpreter, attempts
+        self.installer, self.interpreter, self._attempts = installer, interpreter, attempts
         self._spec, self._root = installer.spec, installer.tools.root
         program = os.path.realpath(interpreter)
         self._interpreter_id = sources.digest([program, sources.written_at(program)])
@@ -60,19 +53,20 @@ class Builder:
 
         `cell` holds the versions of the packages that it may be built against.
         """
-        with self._turn(local, name, cell) as (folder, backend):
-            survey, earlier = Survey(self._root), wheels.builds_in(folder)
+        with self._backend(local, name, cell) as backend:
+            survey, earlier = Survey(self._root), wheels.builds_in(backend.folder)
             usable = (old for old in earlier if not anew or old.folder in self._attempts.made)
             fresh = (b for b in usable if not survey.why_stale(local.path, b.folder, self._spec))
             if not (build := next(fresh, None)):
-                if failure := self._attempts.failed.get(folder):
+                if failure := self._attempts.failed.get(backend.folder):
                     raise CannotRun(*failure.messages)
+                needed_all = bool(earlier) and earlier[0].whole
                 try:
-                    whole = any(old.whole for old in earlier[:1]) and not anew
-                    build = self._build(local, folder, backend, whole)
+                    build = self._build(backend, whole=needed_all and not anew)
                 except CannotRun as error:
-                    self._attempts.failed[folder] = error
+                    self._attempts.failed[backend.folder] = error
                     raise
+                build.write()
                 self._attempts.made.add(build.folder)
                 self._suggest_a_compiler_cache(build)
             self._note_use(build, earlier)
@@ -81,44 +75,41 @@ class Builder:
     def metadata(self, local: Local, name: str) -> str:
         """Ask the backend, in a copy, for the tree's METADATA."""
         with (
-            self._in_a_copy(local._replace(editable=False), name) as (place, backend),
+            self._backend(local._replace(editable=False), name) as backend,
             tempfile.TemporaryDirectory(prefix="orchestrator-") as output,
         ):
-            return with_real_paths(backend.metadata(place, Path(output)), place, local.path)
+            place, _ = self._listing(local.path, whole=True).copy(backend.folder / "copy")
+            return _with_real_paths(backend.metadata(place, Path(output)), place, local.path)
 
     def requirements(self, local: Local, name: str) -> list[str]:
         """Return what an isolated build needs, with what its backend asks for as it runs."""
         if not self._spec.uv.isolates(name):
             return []
-        with self._in_a_copy(local, name) as (place, backend):
+        with self._backend(local, name) as backend:
+            place, _ = self._listing(local.path, whole=True).copy(backend.folder / "copy")
             return backend.requirements(place)
 
     @contextlib.contextmanager
-    def _in_a_copy(self, local: Local, name: str) -> Iterator[tuple[Path, Backend]]:
-        with self._turn(local, name, None) as (folder, backend):
-            tree = self._listing(local.path, whole=True)
-            yield trees.copy(tree, folder / "copy")[0], backend
-
-    @contextlib.contextmanager
-    def _turn(
-        self, local: Local, name: str, cell: Mapping[str, str] | None
-    ) -> Iterator[tuple[Path, Backend]]:
-        """Lock the tree. Yield the folder that all cells which build it alike share."""
+    def _backend(
+        self, local: Local, name: str, cell: Mapping[str, str] | None = None
+    ) -> Iterator[Backend]:
+        """Lock the tree and yield its backend. Cells that build it alike share one folder."""
         spec, against = self._spec, self._against(name, cell)
         alike = [local.editable, self._interpreter_id, spec.build_settings, spec.build_tools]
         alike += [spec.recipe.build_ignore, against]
-        own = f"{sources.digest(str(local.path))}-{sources.digest(alike)}"
+        key = f"{sources.digest(str(local.path))}-{sources.digest(alike)}"
         files.state_folder(self._root, "builds")
         with FileLock(trees.file_about(local.path, self._root, "lock")):
-            folder = files.state_folder(self._root, "builds", own)
+            folder = files.state_folder(self._root, "builds", key)
             (folder / ".gitignore").touch()  # hatchling reads the nearest, and ours ignores all
             # It also drops all of a project's patterns if one matches the path of the copy, as
             # `.orchestrator/` does. It reads this file after them.
-            (folder / ".hgignore").write_text(f"syntax: glob\n!**/{own}/copy/**/*\n")
+            (folder / ".hgignore").write_text(f"syntax: glob\n!**/{key}/copy/**/*\n")
             (folder / "pyvenv.cfg").touch()  # keeps pytest and linters out of the copy
-            yield folder, Backend(local, name, folder, self._installer, self._interpreter, against)
+            yield Backend(local, name, folder, self.installer, self.interpreter, against)
 
     def _against(self, name: str, cell: Mapping[str, str] | None) -> list[str]:
+        """Return the `against` of a `Backend`. With no `cell`, nothing is pinned."""
         extra = self._spec.uv.extra_build_requirements(name)
         if cell is None:
             return [requirement for requirement, _ in extra]
@@ -135,14 +126,15 @@ class Builder:
             against.append(f"{needed}=={cell[needed]}" if matches_runtime else requirement)
         return against
 
-    def _build(self, local: Local, folder: Path, backend: Backend, whole: bool) -> Build:
-        listing = functools.partial(self._listing, local.path, whole)
-        tree, place = listing(), local.path
-        stamps: trees.Stamps = {}
+    def _build(self, backend: Backend, whole: bool) -> Build:
+        """Build a wheel. With `whole`, tests and documents count for it too."""
+        local, folder = backend.local, backend.folder
+        tree, place = self._listing(local.path, whole), local.path
+        stamps: Stamps = {}
         if not local.editable:
             self._mention_a_large_copy(tree)
             generated = InTree.read(local.path, self._root).outputs
-            place, stamps = trees.copy(tree, folder / "copy", generated)
+            place, stamps = tree.copy(folder / "copy", generated)
         named = variables.named_in(place, stamps or tree.files)
         values = variables.of_a_build(self._spec.uv.environ, named)
         build = Build(
@@ -156,36 +148,78 @@ class Builder:
             variables=values,
             flags=sources.digest([self._spec.build_settings, backend.against, values]),
         )
-
-        def call_backend() -> None:
-            if build.folder.exists():
-                files.remove_tree(build.folder)
-            backend.build(place, build.folder, build.flags)
-
         if local.editable:
-            settings = self._spec.build_settings
-            mine = Output(0, str(build.folder), build.flags, settings, self._interpreter_id)
-            environment = self._installer.folder
-            build = build_in_tree(build, mine, environment, self._root, listing, call_backend)
-        else:
-            try:
-                call_backend()
-            except CannotRun as error:
-                if whole or not self._may_lack_files(tree, stamps, folder):
-                    is_missing = re.search("No such file|not exist|not found", str(error))
-                    raise CannotRun(*error.messages, *[_OUTSIDE] * bool(is_missing)) from None
-                build = self._build(local, folder, backend, whole=True)
-                self._installer.tools.say(
-                    "the build needs files that were left out, so all tests and documents now "
-                    "count for it; name those files with `!` in `build-ignore` to build less often"
-                )
-        build.write()
+            return self._build_in_tree(build, backend)
+        try:
+            backend.build(place, build.folder, build.flags)
+        except CannotRun as error:
+            if whole or not self._may_lack_files(tree, stamps, folder):
+                is_missing = re.search("No such file|not exist|not found", str(error))
+                raise CannotRun(*error.messages, *[_OUTSIDE] * bool(is_missing)) from None
+            build = self._build(backend, whole=True)
+            self.installer.tools.say(
+                "the build needs files that were left out, so all tests and documents now "
+                "count for it; name those files with `!` in `build-ignore` to build less often"
+            )
         return build
 
-    def _may_lack_files(self, tree: Tree, stamps: trees.Stamps, folder: Path) -> bool:
+    def _build_in_tree(self, build: Build, backend: Backend) -> Build:
+        """Make an editable build in the user's tree, and record that tree's state afterwards.
+
+        Raises CannotRun if the cell would use compiled files that another builds differently.
+        """
+        root, settings = self._root, self._spec.build_settings
+        mine = Output(0, str(build.folder), build.flags, settings, self._interpreter_id)
+        tree = self._listing(backend.local.path, build.whole)
+        state, stamps = InTree.read(tree.path, root), tree.stamps()
+        for name, output in _foreign(state, _dates(tree), mine):
+            if wheels.is_in_use(Path(output.build), but_for=self.installer.folder):
+                raise CannotRun(
+                    f"{tree.path.name} is editable, and a running cell that builds it differently "
+                    f"keeps {name} in the same source tree; "
+                    'set package = "wheel" for one of them, or run them one after the other'
+                )
+        still_fresh = [] if state.changes(stamps, root) else state.builds  # other cells' builds
+        # A file that changes meanwhile is the backend's output, or the user's edit. Unless it is
+        # plainly output, only a call during which it stays the same is known to have seen it.
+        for _ in range(2):
+            state._replace(builds=[]).write(root)
+            dates_before, stamps_before = _dates(tree), stamps
+            try:
+                if build.folder.exists():
+                    files.remove_tree(build.folder)
+                backend.build(tree.path, build.folder, build.flags)
+            finally:
+                tree = self._listing(tree.path, build.whole)
+                dates, stamps = _dates(tree), tree.stamps()
+                written = {name for name in dates if dates[name] != dates_before.get(name)}
+                plain = {n for n in written if _BINARY.fullmatch(n) or tree.is_ignored_by_git(n)}
+                new_or_known = (written - dates_before.keys()) | (written & state.outputs.keys())
+                for name in plain | new_or_known:
+                    if (old := state.outputs.get(name)) and old.flags != mine.flags:
+                        is_changed = name not in stamps or stamps[name] != stamps_before.get(name)
+                        still_fresh = [] if is_changed else still_fresh
+                    state.outputs[name] = mine._replace(date=dates[name])
+                state._replace(builds=[]).write(root)
+            if not (unsettled := set(differences(stamps_before, stamps)) - plain):
+                break
+            still_fresh = []
+        if kept := sorted(name for name, _ in _foreign(state, dates, mine)):
+            raise CannotRun(
+                f"{tree.path.name} is editable, and its backend kept {sources.some(kept)} from a "
+                'build with other flags; set package = "wheel", or delete what that build made'
+            )
+        # A file that never settles gets a stamp that cannot match, so the next run builds again.
+        left = {name: stamp for name, stamp in stamps.items() if name not in unsettled}
+        left |= dict.fromkeys(unsettled, "unsettled")
+        state._replace(stamps=left, builds=[*still_fresh, str(build.folder)]).write(root)
+        inputs = {name: stamp for name, stamp in stamps.items() if name not in state.outputs}
+        return build._replace(stamps=inputs)
+
+    def _may_lack_files(self, tree: Tree, stamps: Stamps, folder: Path) -> bool:
         """Tell whether a build that failed deserves a second try, with what was left out."""
         for last in wheels.builds_in(folder)[:1]:  # or each error in C would be compiled twice
-            changed = trees.differences(last.stamps, stamps)
+            changed = differences(last.stamps, stamps)
             if changed and all(FOR_A_COMPILER.fullmatch(Path(name).name) for name in changed):
                 return False
         return tree.files < self._listing(tree.path, whole=True).files
@@ -201,7 +235,7 @@ class Builder:
                 sizes[top] += os.path.getsize(tree.absolute(name))
         for name, size in sizes.most_common(1):
             if size >= _LARGE_COPY:
-                self._installer.tools.say(
+                self.installer.tools.say(
                     f"each build copies {size >> 20} MiB of "
                     f"{files.relative(tree.absolute(name), self._root)}; "
                     "if it can do without, name that in `build-ignore`"
@@ -212,14 +246,14 @@ class Builder:
         mark = trees.builds_folder(self._root) / "suggested.ccache"
         if is_compiled and not (mark.exists() or compiler_cache(self._spec.uv.environ)):
             mark.touch()
-            self._installer.tools.say("with ccache on PATH, a build compiles only what changed")
+            self.installer.tools.say("with ccache on PATH, a build compiles only what changed")
 
     def _note_use(self, build: Build, earlier: list[Build]) -> None:
         """Record that this environment has the build, and drop the oldest that none has."""
-        mark = wheels.USER + self._installer.folder.name
+        mark = wheels.USER + self.installer.folder.name
         for old in earlier:
             (old.folder / mark).unlink(missing_ok=True)
-        (build.folder / mark).write_bytes(os.fsencode(self._installer.folder))
+        (build.folder / mark).write_bytes(os.fsencode(self.installer.folder))
         os.utime(build.folder / wheels.DESCRIPTION)
         for old in [old for old in earlier if old.folder != build.folder][_WHEELS_KEPT - 1 :]:
             if not any(old.folder.glob(f"{wheels.USER}*")):
@@ -228,10 +262,10 @@ class Builder:
 
 def metadata_of(build: Build) -> str:
     text = layout.metadata_of_wheel(build.wheel)
-    return with_real_paths(text, Path(build.place), Path(build.tree))
+    return _with_real_paths(text, Path(build.place), Path(build.tree))
 
 
-def with_real_paths(metadata: str, place: Path, tree: Path) -> str:
+def _with_real_paths(metadata: str, place: Path, tree: Path) -> str:
     """Point a requirement on a folder, which a backend resolved in the copy, at the real one."""
     while place.name == tree.name and place.parent.name == tree.parent.name != "":
         place, tree = place.parent, tree.parent
@@ -258,56 +292,3 @@ def _foreign(state: InTree, dates: dict[str, int], mine: Output) -> Iterator[tup
         is_other_source = _GENERATED_SOURCE.fullmatch(name) and output.settings != mine.settings
         if is_shared and (is_other_binary or is_other_source) and dates.get(name) == output.date:
             yield name, output
-
-
-def build_in_tree(
-    build: Build,
-    mine: Output,
-    environment: Path,
-    root: Path,
-    listing: Callable[[], Tree],
-    call_backend: Callable[[], None],
-) -> Build:
-    """Make an editable build, and note the state in which it leaves the tree."""
-    tree = listing()
-    state, stamps = InTree.read(tree.path, root), trees.in_place(tree, root)
-    for name, output in _foreign(state, _dates(tree), mine):
-        if is_in_use(Path(output.build), environment):
-            raise CannotRun(
-                f"{tree.path.name} is editable, and a running cell that builds it differently "
-                f"keeps {name} in the same source tree; "
-                'set package = "wheel" for one of them, or run them one after the other'
-            )
-    holding = [] if state.changes(stamps, root) else state.builds
-    # A file that changes meanwhile is the backend's output, or the user's edit. Unless it is
-    # plainly output, only a call during which it stays the same is known to have seen it.
-    for _ in range(2):
-        state._replace(builds=[]).write(root)
-        dates_before, stamps_before = _dates(tree), stamps
-        try:
-            call_backend()
-        finally:
-            tree = listing()
-            dates, stamps = _dates(tree), trees.in_place(tree, root)
-            written = {name for name in dates if dates[name] != dates_before.get(name)}
-            plain = {n for n in written if _BINARY.fullmatch(n) or tree.is_ignored_by_git(n)}
-            for name in plain | (written - dates_before.keys()) | (written & state.outputs.keys()):
-                if (old := state.outputs.get(name)) and old.flags != mine.flags:
-                    is_changed = name not in stamps or stamps[name] != stamps_before.get(name)
-                    holding = [] if is_changed else holding
-                state.outputs[name] = mine._replace(date=dates[name])
-            state._replace(builds=[]).write(root)
-        if not (unsettled := set(trees.differences(stamps_before, stamps)) - plain):
-            break
-        holding = []
-    if kept := sorted(name for name, _ in _foreign(state, dates, mine)):
-        raise CannotRun(
-            f"{tree.path.name} is editable, and its backend kept {sources.some(kept)} from a "
-            'build with other flags; set package = "wheel", or delete what that build made'
-        )
-    # Files that never settle keep their old stamps, so that the next run builds again.
-    left = {name: stamp for name, stamp in stamps.items() if name not in unsettled}
-    left |= dict.fromkeys(unsettled, "unsettled")
-    state._replace(stamps=left, builds=[*holding, str(build.folder)]).write(root)
-    inputs = {name: stamp for name, stamp in stamps.items() if name not in state.outputs}
-    return build._replace(stamps=inputs)

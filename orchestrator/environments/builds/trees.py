@@ -79,9 +79,9 @@ class Tree:
         self.path, self._root, self._whole = path, root, whole
         self._ignore = [text.removeprefix("./").rstrip("/") for text in ignore if text[0] != "!"]
         self.files: set[str] = set()
-        self.empty_folders: set[str] = set()
-        self.links: dict[str, str] = {}  # those that stay links in a copy, with their targets
-        self.repositories: dict[str, git.Repository] = {}  # by the name of the top folder
+        self._empty_folders: set[str] = set()
+        self._links: dict[str, str] = {}  # those that stay links in a copy, with their targets
+        self._repositories: dict[str, git.Repository] = {}  # by the name of the top folder
         self._known_to_git: set[str] = set()  # tracked or not ignored, and the folders above those
         self._tracked: set[str] = set()
         self._forced: set[str] = set()
@@ -94,15 +94,12 @@ class Tree:
         around = [path, *([root] if path.is_relative_to(root) else [])]
         self._top = min(filter(None, (*around, git.top_of(path))), key=lambda top: len(top.parts))
         self._add_folder(files.relative(self._top, path), ())
-        named = (root / match for text in ignore if text[0] == "!" for match in self._glob(text))
-        for name in (files.relative(forced, path) for forced in named):
-            self._force(name)
+        for pattern in (text[1:] for text in ignore if text[0] == "!"):
+            for match in glob.glob(pattern, root_dir=root, recursive=True):
+                self._force(files.relative(root / match, path))
         for name in {files.relative(self.absolute(text), path) for text in _PATH.findall(settings)}:
             if (self._is_data(name) or self._is_apart(name)) and not self._is_ignored(name):
                 self._force(name)
-
-    def _glob(self, text: str) -> list[str]:
-        return glob.glob(text[1:], root_dir=self._root, recursive=True)
 
     def _is_data(self, name: str) -> bool:
         return os.path.isfile(self.absolute(name)) and not name.endswith(".py")
@@ -131,7 +128,11 @@ class Tree:
     def _add(
         self, name: str, followed: tuple[str, ...], forced: bool = False, sources_only: bool = False
     ) -> None:
-        """Add a file, a link or a folder. `followed` holds the linked folders that lead to it."""
+        """Add a file, a link or a folder. `followed` holds the linked folders that lead to it.
+
+        Below a `forced` path, only clutter is left out. With `sources_only`, all is left out but
+        the sources for a compiler.
+        """
         path = os.path.normpath(f"{self.path}/{name}")
         is_wanted = not sources_only or FOR_A_COMPILER.fullmatch(posixpath.basename(name))
         if os.path.islink(path):
@@ -144,7 +145,7 @@ class Tree:
             # Backends treat links in ways of their own, so a link stays one, to a copy of its
             # target. Only below a folder that is itself reached by a link does it become a file.
             if os.path.realpath(folder) == folder:
-                self.links[name] = os.path.relpath(real, folder)
+                self._links[name] = os.path.relpath(real, folder)
                 if not is_above:
                     self._force(files.relative(real, self.path))
                 return
@@ -169,8 +170,8 @@ class Tree:
         ):
             return
         if not (entries or sources_only):
-            self.empty_folders.add(name)
-        if ".git" in entries and name not in self.repositories:
+            self._empty_folders.add(name)
+        if ".git" in entries and name not in self._repositories:
             self._add_repository(name)
         is_beside = not path.is_relative_to(self.path) and "__init__.py" not in entries
         is_project = path in (self._root, self._top, self.path)
@@ -219,21 +220,81 @@ class Tree:
         top = self.absolute(name)
         if not (repository := git.read(top)):
             return
-        self.repositories[name] = repository
-        self._tracked.update(self.name_of(top, listed) for listed in repository.tracked)
+        self._repositories[name] = repository
+        self._tracked.update(self._name_of(top, listed) for listed in repository.tracked)
         for listed in (*repository.tracked, *repository.untracked):
-            while listed and (known := self.name_of(top, listed)) not in self._known_to_git:
+            while listed and (known := self._name_of(top, listed)) not in self._known_to_git:
                 self._known_to_git.add(known)
                 listed = listed.rpartition("/")[0]
 
-    def name_of(self, folder: Path, below: str) -> str:
+    def _name_of(self, folder: Path, below: str) -> str:
         return below if folder == self.path else files.relative(folder / below, self.path)
 
     def history(self) -> list[object]:
         """Return what a build can learn from git: commit, branch, tags, and what is tracked."""
-        counted = self._tracked & (self.files | self.links.keys())
-        refs = {name: repository.refs for name, repository in self.repositories.items()}
+        counted = self._tracked & (self.files | self._links.keys())
+        refs = {name: repository.refs for name, repository in self._repositories.items()}
         return [refs, sorted(counted)]
+
+    def _stamps_of_links_and_folders(self) -> Stamps:
+        links = {name: f"{sources.digest(target)} link" for name, target in self._links.items()}
+        return links | dict.fromkeys(self._empty_folders, "folder")
+
+    def stamps(self) -> Stamps:
+        """Stamp the files where they lie. A file is read again only once it has been written."""
+        cache = file_about(self.path, self._root, "stamps")
+        known, settled = files.read_json_table(cache), {}
+        stamps = self._stamps_of_links_and_folders()
+        settled_before = time.time_ns() - _CLOCK_TICK_NS
+        for name in self.files:
+            path = os.path.normpath(f"{self.path}/{name}")
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(path)
+                times, stamp = known.get(name, (None, ""))
+                stamps[name] = stamp if times == _times(status) else _stamp(Path(path), status)
+                if max(status.st_mtime_ns, status.st_ctime_ns) < settled_before:
+                    settled[name] = [_times(status), stamps[name]]
+        if settled != known:
+            with contextlib.suppress(OSError):  # the project may be read-only on this host
+                files.write_json(cache, settled)
+        return stamps
+
+    def copy(self, folder: Path, generated: Collection[str] = ()) -> tuple[Path, Stamps]:
+        """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps.
+
+        `generated` files and those that git ignores get older, so that a build makes them again.
+        They keep their order, since one may be made from another.
+        """
+        if folder.exists():
+            files.remove_tree(folder)
+        names = (*self.files, *self._links, *self._empty_folders, *self._repositories, ".")
+        depth = max(name.split("/").count("..") for name in names)
+        place = folder.joinpath(*self.path.parts[1:][-depth - 1 :])
+        place.mkdir(parents=True)
+        stamps = self._stamps_of_links_and_folders()
+        for name in self.files:
+            source, target = self.absolute(name), Path(os.path.normpath(place / name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                status = source.stat()
+                shutil.copy2(source, target)
+                stamps[name] = _stamp(target, status)
+                if name in generated or self.is_ignored_by_git(name):
+                    date = max(status.st_mtime - _TWENTY_YEARS, _OLDEST_FOR_A_ZIP)
+                    os.utime(target, (date, date))
+        for name in self._empty_folders:
+            os.makedirs(os.path.normpath(place / name), exist_ok=True)
+        for name, written in self._links.items():
+            target = Path(os.path.normpath(place / name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not os.path.lexists(target):
+                target.symlink_to(written, self.absolute(name).is_dir())
+        for name, repository in self._repositories.items():
+            top, target = self.absolute(name), Path(os.path.normpath(place / name))
+            tracked = repository.tracked
+            absent = (path for path in tracked if _kind(top / path) != _kind(target / path))
+            git.copy(top, target, absent)
+        return place, stamps
 
 
 def builds_folder(root: Path) -> Path:
@@ -241,6 +302,7 @@ def builds_folder(root: Path) -> Path:
 
 
 def file_about(tree: Path, root: Path, kind: str) -> Path:
+    """Return the path of our own file about a tree, such as its "lock" or its "stamps"."""
     return builds_folder(root) / f"{sources.digest(str(tree))}.{kind}"
 
 
@@ -254,68 +316,8 @@ def _stamp(path: Path, original: os.stat_result) -> str:
     return f"{contents} {original.st_mode & 0o777:o}"
 
 
-def _without_files(tree: Tree) -> Stamps:
-    links = {name: f"{sources.digest(target)} link" for name, target in tree.links.items()}
-    return links | dict.fromkeys(tree.empty_folders, "folder")
-
-
-def in_place(tree: Tree, root: Path) -> Stamps:
-    """Return the stamps of the tree. A file is read again only once it has been written."""
-    cache = file_about(tree.path, root, "stamps")
-    known, settled = files.read_json_table(cache), {}
-    stamps, settled_before = _without_files(tree), time.time_ns() - _CLOCK_TICK_NS
-    for name in tree.files:
-        path = os.path.normpath(f"{tree.path}/{name}")
-        with contextlib.suppress(FileNotFoundError):
-            status = os.stat(path)
-            times, stamp = known.get(name, (None, ""))
-            stamps[name] = stamp if times == _times(status) else _stamp(Path(path), status)
-            if max(status.st_mtime_ns, status.st_ctime_ns) < settled_before:
-                settled[name] = [_times(status), stamps[name]]
-    if settled != known:
-        with contextlib.suppress(OSError):  # the project may be read-only on this host
-            files.write_json(cache, settled)
-    return stamps
-
-
-def copy(tree: Tree, folder: Path, generated: Collection[str] = ()) -> tuple[Path, Stamps]:
-    """Copy the files into a fresh `folder`. Return the tree's place there, and its stamps.
-
-    `generated` files and those that git ignores get older, so that a build makes them again.
-    They keep their order, since one may be made from another.
-    """
-    if folder.exists():
-        files.remove_tree(folder)
-    names = (*tree.files, *tree.links, *tree.empty_folders, *tree.repositories, ".")
-    depth = max(name.split("/").count("..") for name in names)
-    place = folder.joinpath(*tree.path.parts[1:][-depth - 1 :])
-    place.mkdir(parents=True)
-    stamps = _without_files(tree)
-    for name in tree.files:
-        source, target = tree.absolute(name), Path(os.path.normpath(place / name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            status = source.stat()
-            shutil.copy2(source, target)
-            stamps[name] = _stamp(target, status)
-            if name in generated or tree.is_ignored_by_git(name):
-                date = max(status.st_mtime - _TWENTY_YEARS, _OLDEST_FOR_A_ZIP)
-                os.utime(target, (date, date))
-    for name in tree.empty_folders:
-        os.makedirs(os.path.normpath(place / name), exist_ok=True)
-    for name, written in tree.links.items():
-        target = Path(os.path.normpath(place / name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if not os.path.lexists(target):
-            target.symlink_to(written, tree.absolute(name).is_dir())
-    for name, repository in tree.repositories.items():
-        top, target = tree.absolute(name), Path(os.path.normpath(place / name))
-        absent = (path for path in repository.tracked if _kind(top / path) != _kind(target / path))
-        git.copy(top, target, absent)
-    return place, stamps
-
-
 def _kind(path: Path) -> bool | str:
+    """Return a link's target, or else whether the path exists."""
     return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Collection
@@ -9,8 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.builds import trees
-from orchestrator.environments.builds.trees import Stamps, Tree, builds_folder, file_about
+from orchestrator.environments.builds.trees import (
+    Stamps,
+    Tree,
+    builds_folder,
+    differences,
+    file_about,
+)
 from orchestrator.environments.spec import sources, variables
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec
 from orchestrator.errors import CannotRun
@@ -30,9 +36,7 @@ class Build(NamedTuple):
     history: str  # a digest of what git said
     named_variables: list[str]
     variables: dict[str, str]
-    flags: (
-        str  # a digest of the settings, the variables, and the packages that it was built against
-    )
+    flags: str  # a digest of its settings, its variables, and what it was built against
 
     @classmethod
     def read(cls, folder: Path) -> Build | None:
@@ -81,7 +85,7 @@ class InTree(NamedTuple):
 
     tree: str
     stamps: Stamps
-    builds: list[str]  # the folders of the builds that hold for these stamps
+    builds: list[str]  # the folders of the builds that are fresh for these stamps
     outputs: dict[str, Output]
 
     @classmethod
@@ -94,8 +98,8 @@ class InTree(NamedTuple):
         files.write_json(file_about(Path(self.tree), root, "editable"), self._asdict())
 
     def changes(self, now: Stamps, root: Path) -> list[str]:
-        """Return the files that differ, but for what other trees' builds wrote into their own."""
-        changed, own = trees.differences(self.stamps, now), Path(self.tree)
+        """Return the files that differ, leaving out the output of other trees' editable builds."""
+        changed, own = differences(self.stamps, now), Path(self.tree)
         for file in builds_folder(root).glob("*.editable") if changed else ():
             other = Path(files.read_json_table(file).get("tree", own))
             for name, output in InTree.read(other, root).outputs.items() if other != own else ():
@@ -124,11 +128,11 @@ class Survey:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self.look = functools.cache(self._look)
+        self._look = functools.cache(self._read)
 
-    def _look(self, path: Path, ignore: tuple[str, ...], whole: bool) -> tuple[Stamps, str]:
+    def _read(self, path: Path, ignore: tuple[str, ...], whole: bool) -> tuple[Stamps, str]:
         tree = Tree(path, self._root, ignore, whole)
-        return trees.in_place(tree, self._root), sources.digest(tree.history())
+        return tree.stamps(), sources.digest(tree.history())
 
     def why_stale(self, tree: Path, folder: Path, spec: EnvironmentSpec) -> str | None:
         """Say why the build in `folder` is not what the tree would give now."""
@@ -136,10 +140,10 @@ class Survey:
         what = "the project" if tree == self._root else files.relative(tree, self._root)
         if not build or not tree.is_dir():
             return f"the last build of {what} is gone"
-        stamps, history = self.look(tree, spec.recipe.build_ignore, build.whole)
+        stamps, history = self._look(tree, spec.recipe.build_ignore, build.whole)
         state = InTree.read(tree, self._root) if build.is_editable else None
         holds = state is None or str(build.folder) in state.builds
-        changed = trees.differences(build.stamps, stamps)
+        changed = differences(build.stamps, stamps)
         if state and holds:
             changed = state.changes(stamps, self._root)
         elif state:
@@ -151,7 +155,7 @@ class Survey:
         if history != build.history:
             return f"git's commit, tags or tracked files changed for {what}"
         now = variables.of_a_build(spec.uv.environ, build.named_variables)
-        if changed := trees.differences(build.variables, now):
+        if changed := differences(build.variables, now):
             return f"{sources.some(changed)} changed"
         return None
 
@@ -163,13 +167,9 @@ def drop_unused(root: Path, kept: Collection[Path | None]) -> None:
     for folder in builds_folder(root).glob("*-*"):
         if not folder.is_dir() or folder in kept:
             continue
-        try:
-            with FileLock(
-                folder.with_name(f"{folder.name.partition('-')[0]}.lock"), blocking=False
-            ):
-                builds = list(folder.glob("wheel-*"))
-                unused = [build for build in builds if not (build in kept or is_in_use(build))]
-                for path in [folder] if unused == builds else unused:
-                    files.remove_tree(path)
-        except Timeout:
-            continue
+        lock_of_tree = folder.with_name(f"{folder.name.partition('-')[0]}.lock")
+        with contextlib.suppress(Timeout), FileLock(lock_of_tree, blocking=False):
+            builds = list(folder.glob("wheel-*"))
+            unused = [build for build in builds if not (build in kept or is_in_use(build))]
+            for path in [folder] if unused == builds else unused:
+                files.remove_tree(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import netrc
 import os
 import shutil
 import tempfile
@@ -51,10 +52,10 @@ _File = PackageWheel | PackageSdist | PackageArchive
 def download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> None:
     """Download a cell's wheels: those of its lock, or else what it resolves to now."""
     folder.mkdir(parents=True, exist_ok=True)
-    own = (local.source for local in (*recipe.local, *recipe.local_in_files) if local.path.is_dir())
-    trees = _download(cell, recipe, folder, tools) | set(own)
+    trees = {local.source for local in recipe.all_local if local.path.is_dir()}
+    trees |= _download(cell, recipe, folder, tools)
     # The offline host builds the local projects, so it needs what their backends ask for.
-    with pylock.scratch_builder(recipe, tools) as (builder, _):
+    with pylock.scratch_builder(recipe, tools) as builder:
         needs = {tuple(builder.requirements(tree, name_of(tree.path))) for tree in trees}
     for requires in sorted(filter(None, needs)):
         _download(cell, Recipe(recipe.python, requires, indexes=recipe.indexes), folder, tools)
@@ -78,19 +79,15 @@ def _download(cell: Cell, recipe: Recipe, folder: Path, tools: Tools) -> set[Loc
             elif host.foreign(cell.axes):
                 raise _no_wheel(cell, package)
             else:
-                _build_wheel(
-                    package,
-                    _save(source, lock, Path(scratch), recipe, tools),
-                    folder,
-                    recipe,
-                    tools,
-                )
+                sdist = _save(source, lock, Path(scratch), recipe, tools)
+                _build_wheel(package, sdist, folder, recipe, tools)
     return trees
 
 
 def _selected(
     lock: Path, cell: Cell
 ) -> list[tuple[Package, _File | PackageDirectory | PackageVcs]]:
+    """Return the lock's packages for the cell's Python and platform, each with what to install."""
     system, arch = (cell.axes.get(axis, here) for axis, here in host.platform().items())
     python = cell.python
     patch = 99 if python.patch is None else python.patch
@@ -148,8 +145,7 @@ def _save(file: _File, lock: Path, folder: Path, recipe: Recipe, tools: Tools) -
 
 
 def _opener(url: str, recipe: Recipe) -> urllib.request.OpenerDirector:
-    import netrc
-
+    """Return an opener that logs in as ~/.netrc says, or as a URL of the recipe does."""
     passwords = urllib.request.HTTPPasswordMgrWithDefaultRealm()
     try:
         login = netrc.netrc().authenticators(urlparse(url).hostname or "")
@@ -160,7 +156,6 @@ def _opener(url: str, recipe: Recipe) -> urllib.request.OpenerDirector:
     for written in (*recipe.indexes, *recipe.specifiers):
         known = urlparse(written.partition(" @ ")[2] or written)
         if known.username and known.hostname == urlparse(url).hostname:
-            passwords.add_password(
-                None, url, unquote(known.username), unquote(known.password or "")
-            )
+            user, password = unquote(known.username), unquote(known.password or "")
+            passwords.add_password(None, url, user, password)
     return urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))

@@ -13,20 +13,14 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
 from orchestrator import files
-from orchestrator.environments.spec import layout, sources
+from orchestrator.environments.spec import layout, sources, workspace
 from orchestrator.environments.spec.fingerprints import spec_of
-from orchestrator.environments.spec.recipe import Local, Recipe, locate, normal_name
+from orchestrator.environments.spec.recipe import Local, Recipe, locate
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings, deciding_in
-from orchestrator.environments.spec.workspace import (
-    members_of,
-    name_of,
-    placed_by_hand,
-    uv_table,
-    workspace_of,
-)
+from orchestrator.environments.spec.workspace import name_of, uv_table, workspace_of
 from orchestrator.environments.uv import interpreters
-from orchestrator.environments.uv.installer import Installer, build_arguments, build_variables
+from orchestrator.environments.uv.installer import Installer
 from orchestrator.environments.uv.outlines import Outlines
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError
@@ -57,7 +51,7 @@ _TRIPLES = {
 
 
 def lock_path(cell: Cell, root: Path) -> Path:
-    """Return a cell's lock, which is one for cells that install the same, on any machine."""
+    """Return the path of a cell's lock. Cells that install the same share it, on any machine."""
     install = bind(cell, Path("."), None).install
     install = install._replace(lock=install.lock or None)
     declared = {
@@ -70,6 +64,7 @@ def lock_path(cell: Cell, root: Path) -> Path:
 
 
 def _declared_needs(local: Local) -> object:
+    """Return a value that changes with a local package's dependencies, without building it."""
     if local.path.suffix == ".whl":
         metadata = email.message_from_string(layout.metadata_of_wheel(local.path))
         return metadata.get_all("Requires-Dist")
@@ -85,7 +80,7 @@ def _inputs(recipe: Recipe, root: Path) -> str:
     groups = [
         read_pyproject(root / file)["dependency-groups"] for file, _ in recipe.dependency_groups
     ]
-    needs = [_declared_needs(local) for local in (*recipe.local, *recipe.local_in_files)]
+    needs = [_declared_needs(local) for local in recipe.all_local]
     # A value from {env:NAME} can change a version. In a URL it is a token, which may rotate.
     wanted = [text for text in (*recipe.specifiers, *recipe.constraints) if "/" not in text]
     return sources.digest([sorted(wanted), recipe.file_texts, groups, needs])
@@ -93,8 +88,8 @@ def _inputs(recipe: Recipe, root: Path) -> str:
 
 def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:
     """Return a digest of the workspace, the trees in a lock, and the project's own lock."""
-    locked = (local_path(package, path) for package in lock.get("packages", []))
-    trees = {*workspace_of(root), *filter(None, locked), *(own.path for own in recipe.local)}
+    locked = (_local_path(package, path) for package in lock.get("packages", []))
+    trees = {*workspace_of(root), *filter(None, locked), *(local.path for local in recipe.local)}
     described = sorted(
         sources.digest([name_of(tree), _declared_needs(Local(tree)), deciding_in(uv_table(tree))])
         for tree in filter(Path.is_dir, trees)
@@ -104,14 +99,15 @@ def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:
 
 
 def _takes_a_member_from_an_index(recipe: Recipe, root: Path, lock: Table) -> bool:
-    """Tell this of a lock that has no digest of the project, and may have ignored its sources."""
-    written = {**uv_table(workspace_of(root)[0]).get("sources", {})}
-    written |= uv_table(root).get("sources", {})
+    """Tell whether an older lock, with no digest of the project, ignored the project's sources."""
     limits = {"index", "marker", "extra", "group"}
-    plain = (name for name, own in written.items() if isinstance(own, dict) and not limits & {*own})
-    names = {*members_of(root), *map(normal_name, plain)} - placed_by_hand(recipe)
-    packages = lock.get("packages", [])
-    return any(own.get("name") in names and {"wheels", "sdist"} & {*own} for own in packages)
+    names = set(workspace.members_of(root))
+    for name, source in workspace.uv_sources(root).items():
+        if isinstance(source, dict) and limits.isdisjoint(source):
+            names.add(name)
+    from_index = (entry for entry in lock.get("packages", []) if {"wheels", "sdist"} & {*entry})
+    names -= workspace.placed_by_hand(recipe)
+    return any(entry.get("name") in names for entry in from_index)
 
 
 def read_lock(path: Path) -> Table:
@@ -173,14 +169,15 @@ def why_stale(cell: Cell, recipe: Recipe, root: Path) -> str | None:
 
 
 def locked(cell: Cell, recipe: Recipe, root: Path) -> Recipe:
+    """Return the recipe for `--locked`. Raise if the cell's lock is missing or stale."""
     if reason := why_stale(cell, recipe, root):
         raise UsageError(f"{cell.id}: {reason}; run `orchestrator lock`")
     return recipe._replace(lock=lock_path(cell, root))
 
 
 @contextlib.contextmanager
-def scratch_builder(recipe: Recipe, tools: Tools) -> Iterator[tuple[Builder, Installer]]:
-    """Yield a builder for a command that has no cell's environment, and the empty one it uses."""
+def scratch_builder(recipe: Recipe, tools: Tools) -> Iterator[Builder]:
+    """Yield a builder on a temporary, empty environment, for commands that install no cell."""
     import tempfile
 
     from orchestrator.environments.builds.builder import Builder
@@ -193,7 +190,7 @@ def scratch_builder(recipe: Recipe, tools: Tools) -> Iterator[tuple[Builder, Ins
         spec = spec_of(recipe._replace(lock=None), uv, Path(scratch))
         installer = Installer(spec, Path(scratch), tools)
         installer.create(python.executable)
-        yield Builder(installer, python.executable, Attempts(set(), {})), installer
+        yield Builder(installer, python.executable, Attempts(set(), {}))
 
 
 def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
@@ -202,7 +199,8 @@ def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
 
     from orchestrator.environments.uv import toolkit
 
-    with scratch_builder(recipe, tools) as (builder, installer):
+    with scratch_builder(recipe, tools) as builder:
+        installer = builder.installer
         failures: dict[Path, CannotRun] = {}
 
         def describe(local: Local, name: str) -> str | None:
@@ -214,12 +212,9 @@ def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
 
         def resolve(held: Recipe) -> None:
             listings, args, constraints = outlines.resolving_input(held)
-            # Only an interpreter can tell uv that the build is free-threaded.
-            args += [f"--python={installer.python}", *_target(cell), *build_arguments(recipe)]
+            args += ["--no-header", *_target(cell)]
             args += [f"--upgrade-package={name}" for name in recipe.refresh]
-            command = ["pip", "compile", "-q", "--no-header", f"--output-file={draft}", *args]
-            env = build_variables(recipe, tools.root)
-            tools.uv([*command, *listings], f"lock {cell.id}", stdin=constraints, env=env)
+            installer.compile(draft, [*args, *listings], constraints, f"lock {cell.id}")
 
         outlines = Outlines(
             installer.folder / "outlines", installer.spec, str(installer.python), describe
@@ -227,7 +222,7 @@ def _resolved(cell: Cell, recipe: Recipe, draft: Path, tools: Tools) -> Any:
         toolkit.holding(recipe, tools, resolve)
     lock: Any = tomlkit.parse(draft.read_text(encoding="utf-8"))
     for package in lock.get("packages", []):
-        if (path := local_path(package, draft)) and (local := outlines.trees.get(path)):
+        if (path := _local_path(package, draft)) and (local := outlines.trees.get(path)):
             if local.path in failures and sources.dependency_files(local.path):
                 raise failures[local.path]
             package["directory"]["path"] = files.relative(local.path, draft.parent)
@@ -247,9 +242,9 @@ def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bo
         lock = _resolved(cell, recipe, draft, tools)
     finally:
         draft.unlink(missing_ok=True)
-    under_test = {local.path for local in (*recipe.local, *recipe.local_in_files)}
+    under_test = {local.path for local in recipe.all_local}
     for index, package in reversed(list(enumerate(lock["packages"]))):
-        if local_path(package, path) in under_test:
+        if _local_path(package, path) in under_test:
             del lock["packages"][index]
     with files.writing(path) as file:
         file.write(_fit_to_commit(tomlkit.dumps(lock), cell, path, tools.root).rstrip())
@@ -290,6 +285,7 @@ def _is_damaged(path: Path) -> bool:
 
 
 def _target(cell: Cell) -> list[str]:
+    """Return uv's arguments for the Python and the platform that a cell is locked for."""
     args = ["--python-version", cell.python.number]
     if "os" in cell.axes and "arch" in cell.axes:
         arch = cell.axes["arch"]
@@ -301,7 +297,7 @@ def file_name(url: str) -> str:
     return Path(unquote(urlparse(url).path)).name
 
 
-def local_path(package: Table, lock: Path) -> Path | None:
+def _local_path(package: Table, lock: Path) -> Path | None:
     written = (package.get("directory") or package.get("archive") or {}).get("path")
     return Path(os.path.normpath(lock.parent / written)) if written is not None else None
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import files
+from orchestrator.environments.spec.layout import Distribution
 from orchestrator.environments.spec.recipe import Recipe, locate, normal_name
 from orchestrator.environments.spec.requirement_files import requirement_name
 from orchestrator.environments.spec.sources import digest
@@ -28,13 +29,6 @@ _OLDEST_PYTHON = (3, 10)
 _SET_BY_ANY_SHELL = ("_", "PWD", "OLDPWD", "SHLVL")
 
 
-class Package(NamedTuple):
-    """A distribution that the environment's Python finds."""
-
-    version: str
-    info: Path  # its .dist-info or .egg-info
-
-
 class Existing(NamedTuple):
     """An environment of the user's, as its Python describes it."""
 
@@ -45,12 +39,12 @@ class Existing(NamedTuple):
     sites: list[str]  # those entries whose .pth files count
     scripts: str
     changes: dict[str, str | None]  # to the caller's variables; None takes one away
-    packages: dict[str, Package]
+    packages: dict[str, Distribution]
     conda_packages: dict[str, str]
 
     @property
     def python(self) -> str:
-        """Its value for the python axis."""
+        """The value for the python axis, such as "3.14t"."""
         return self.version.rpartition(".")[0] + "t" * self.free_threaded
 
     @property
@@ -65,13 +59,12 @@ class Existing(NamedTuple):
         return digest([self[:6], self.versions, dates, self.conda_packages])
 
     def has_from(self, name: str, tree: Path) -> bool:
-        """Whether its package of that name was installed from that folder."""
-        package = self.packages.get(name)
-        origin = files.read_json_table(package.info / "direct_url.json") if package else {}
+        """Tell whether the package `name` was installed here from the folder `tree`."""
+        origin = self.packages[name].origin if name in self.packages else {}
         return str(origin.get("url")).rstrip("/") == tree.as_uri()
 
     def meets(self, recipe: Recipe, root: Path) -> bool:
-        """Whether it plainly holds all of the recipe, so that uv need not even be asked."""
+        """Tell whether all that the recipe names is already installed, without asking uv."""
         others = (recipe.local, recipe.file_texts, recipe.dependency_groups, recipe.constraints)
         if any(others) or recipe.project_lock or recipe.refresh or recipe.setup_of:
             return False
@@ -79,7 +72,7 @@ class Existing(NamedTuple):
         return is_from_index and all(map(self._has, recipe.specifiers))
 
     def _has(self, requirement: str) -> bool:
-        """Whether a plain requirement is met. One with extras, a URL or a marker is left to uv."""
+        """Tell whether a requirement is met. One with extras, a URL or a marker is left to uv."""
         from packaging.requirements import Requirement
 
         with contextlib.suppress(ValueError, KeyError):
@@ -127,10 +120,10 @@ def _current_python() -> str | None:
             return _python_in(Path(prefix))
     # uvx and `pipx run` put their own environment, which lies in a cache, first on PATH.
     own = Path(sys.prefix)
-    is_a_tools = (own / "uv-receipt.toml").exists() or any(
+    is_private = (own / "uv-receipt.toml").exists() or any(
         (folder / "CACHEDIR.TAG").exists() for folder in own.parents[:2]
     )
-    folders = (path for path in os.get_exec_path() if not (is_a_tools and Path(path).parent == own))
+    folders = (path for path in os.get_exec_path() if not (is_private and Path(path).parent == own))
     found = (shutil.which(name, path=path) for path in folders for name in ("python", "python3"))
     return next(filter(None, found), None)
 
@@ -153,7 +146,7 @@ def _command(named: str | Sequence[str], root: Path) -> list[str]:
 
 
 def _run(command: list[str], root: Path, seconds: float) -> tuple[str, str]:
-    """Return the command's output, and how it ended."""
+    """Run the probe. Return its output, and a phrase for how it failed, if it did."""
     probe = Path(__file__).with_name("probe.py")
     # A file, not a pipe: the command may leave a daemon that holds it open.
     with tempfile.TemporaryFile() as output:
@@ -215,9 +208,10 @@ def _describe(named: str | Sequence[str], root: Path, seconds: float) -> Existin
         for name in sorted({*variables, *os.environ}.difference(_SET_BY_ANY_SHELL))
         if variables.get(name) != os.environ.get(name)
     }
-    packages: dict[str, Package] = {}
+    packages: dict[str, Distribution] = {}
     for name, number, info in facts["packages"]:  # the first is the one that is imported
-        packages.setdefault(normal_name(name), Package(number, Path(info)))
+        name = normal_name(name)
+        packages.setdefault(name, Distribution(name, number, Path(info)))
     conda = (path.stem.rsplit("-", 2) for path in sorted(prefix.glob("conda-meta/*-*-*.json")))
     return Existing(
         *(executable, version, facts["free_threaded"]),
@@ -231,11 +225,11 @@ def _describe(named: str | Sequence[str], root: Path, seconds: float) -> Existin
 def _activated(
     variables: Mapping[str, str], executable: str, prefix: Path, scripts: str
 ) -> dict[str, str]:
-    """Set what activation sets in any environment, for one that a path names."""
+    """Return `variables` with PATH, VIRTUAL_ENV and CONDA_PREFIX as activation sets them."""
     active, path = dict(variables), os.get_exec_path(variables)
-    own = list(dict.fromkeys([os.path.dirname(executable), scripts]))
+    folders = dict.fromkeys([os.path.dirname(executable), scripts])
     if shutil.which(os.path.basename(executable), path=os.pathsep.join(path)) != executable:
-        active["PATH"] = os.pathsep.join([*own, *path])
+        active["PATH"] = os.pathsep.join([*folders, *path])
     if (prefix / "pyvenv.cfg").exists():
         active["VIRTUAL_ENV"] = str(prefix)
     else:

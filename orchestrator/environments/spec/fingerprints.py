@@ -27,8 +27,8 @@ class EnvironmentSpec(NamedTuple):
     inputs: dict[str, str]  # a digest of each part, under the name that explains a rebuild
     folder: Path
     uv: UvSettings  # with `build-env` among its variables
-    build_settings: str  # these two are the parts that decide what a local package's wheel is
-    build_tools: str
+    build_settings: str  # a digest of the cell's keys that decide what a local wheel holds
+    build_tools: str  # a digest of the platform, the indexes and uv's settings, which also do
     listings: frozenset[str]  # the names of the inputs that list a folder of wheels
 
     @property
@@ -41,13 +41,14 @@ def folder_name(python: str, inputs: object) -> str:
 
 
 def local_indexes(recipe: Recipe, uv: UvSettings) -> list[Path]:
-    """Return the folders of wheels that stand beside the indexes."""
+    """Return the local folders of wheels that uv searches, besides the indexes."""
     written = (*recipe.indexes, *recipe.indexes_in_files)
     urls = [path_of_url(index) for index in written if index.startswith("file:")]
     return [*(uv.root / index for index in written if not is_url(index)), *urls, *uv.wheel_folders]
 
 
 def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSpec:
+    """Take the recipe's fingerprint, and name its folder in `environments`."""
     root = uv.root
     named_by_uv: dict[str, str] = {}
     for path in uv.requirement_files:

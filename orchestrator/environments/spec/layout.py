@@ -22,12 +22,16 @@ class Distribution(NamedTuple):
 
     name: str
     version: str
-    info: Path  # its .dist-info folder
+    info: Path  # its .dist-info folder, or in an environment of the user's an .egg-info
 
     @property
     def origin(self) -> dict[str, Any]:
         """Its direct_url.json, which only packages that came from no index have."""
         return files.read_json_table(self.info / "direct_url.json")
+
+    @property
+    def is_tree(self) -> bool:
+        return "dir_info" in self.origin
 
     @property
     def local(self) -> Local | None:
@@ -121,7 +125,7 @@ def distributions(folder: Path) -> dict[str, Distribution]:
 
 
 def interpreter_stamp(folder: Path, base: str) -> list[object] | None:
-    """Return what changes if an environment moves, or its Python or that one's `base` does."""
+    """Return a value that changes if the folder moves, or its Python or `base` is replaced."""
     try:
         statuses = [python_in(folder).stat(), os.stat(base)]
     except OSError:

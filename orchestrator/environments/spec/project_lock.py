@@ -19,7 +19,7 @@ from orchestrator import files
 from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.requirement_files import normal_name, requirement_name
 from orchestrator.environments.spec.urls import without_credentials
-from orchestrator.environments.spec.uv_settings import UvSettings, uv_for
+from orchestrator.environments.spec.uv_settings import UvSettings
 from orchestrator.environments.spec.workspace import (
     name_of,
     own_names,
@@ -34,6 +34,7 @@ from orchestrator.matrix.model import Cell, written_in
 if TYPE_CHECKING:
     from orchestrator.environments.spec.recipe import Recipe
 
+_FOLDER_KEYS = ("editable", "directory")
 _STALE = "needs to be updated|No solution found|Failed to parse"
 _SELECTING = r"""["']([\w.-]+)["']\s+(not\s+)?in\s+(extras|dependency_groups)"""
 
@@ -46,8 +47,12 @@ class ProjectLock(NamedTuple):
     extras: tuple[str, ...]
     groups: tuple[str, ...]
 
+    @property
+    def is_uv_lock(self) -> bool:
+        return self.path.name == "uv.lock"
+
     def pins(self, root: Path, python: str | None = None) -> list[str]:
-        """Return a constraint for each locked package. They are kept until an input changes.
+        """Return a constraint for each locked package. The list is cached until an input changes.
 
         Raises CannotRun where uv cannot tell whether the lock is fresh, as with no `python`.
         """
@@ -60,10 +65,9 @@ class ProjectLock(NamedTuple):
                 python = known["python"]
             try:
                 origins = (package.get("source", {}) for package in lock.get("package", []))
-                trees = [own[key] for own in origins for key in {*own} & {"editable", "directory"}]
+                trees = [origin[key] for origin in origins for key in _FOLDER_KEYS if key in origin]
                 known = {"inputs": self._inputs(trees, uv), "trees": trees, "python": python}
-                is_uvs = self.path.name == "uv.lock"
-                packages = self._exported(lock, uv, python) if is_uvs else lock["packages"]
+                packages = self._exported(lock, uv, python) if self.is_uv_lock else lock["packages"]
                 known["pins"] = list(self._constraints(packages))
             except (KeyError, TypeError, AttributeError):
                 raise UsageError(f"{self.where} is damaged; write it again") from None
@@ -85,7 +89,7 @@ class ProjectLock(NamedTuple):
             selection = ["--no-default-groups", *(f"--extra={name}" for name in self.extras)]
             selection += [f"--group={name}" for name in self.groups]
         project = uv.root if uv.root in workspace_of(self.path.parent) else self.path.parent
-        command = [uv_for(uv), "export", "--color=never", "--locked", "--format=pylock.toml"]
+        command = [uv.program, "export", "--color=never", "--locked", "--format=pylock.toml"]
         command += ["--no-python-downloads", f"--python={python or lock['requires-python']}"]
         done = subprocess.run(
             [*command, *selection],
@@ -105,15 +109,16 @@ class ProjectLock(NamedTuple):
             raise CannotRun(f"{self.where} could not be checked", said)
         packages: list[Table] = tomlkit.parse(done.stdout).unwrap().get("packages", [])
         names = Counter(package["name"] for package in (*packages, *lock["package"]))
-        others = (own for own in lock["package"] if "registry" in own["source"])
+        # A package that the selection leaves out is pinned too, if the lock has just one version.
         return packages + [
-            {"name": own["name"], "version": own["version"]}
-            for own in others
-            if names[own["name"]] == 1
+            {"name": package["name"], "version": package["version"]}
+            for package in lock["package"]
+            if "registry" in package["source"] and names[package["name"]] == 1
         ]
 
     def _constraints(self, packages: Sequence[Table]) -> Iterator[str]:
         def decided(found: re.Match[str]) -> str:
+            """Replace a marker about extras or groups with one that is always true or false."""
             chosen = map(normal_name, self.extras if found[3] == "extras" else self.groups)
             holds = (normal_name(found[1]) in chosen) != bool(found[2])
             return f"python_version {'>' if holds else '<'} '0'"
@@ -149,29 +154,30 @@ def lock_of(recipe: Recipe, cell: Cell, root: Path, written: str) -> ProjectLock
     groups = tuple(name for file, name in recipe.dependency_groups if file == "pyproject.toml")
     lock = ProjectLock(path, where, cell.install.extras, groups)
     with contextlib.suppress(CannotRun):  # the build asks again, with the cell's Python
-        _compare(recipe, lock, root)
+        _check_against(recipe, lock, root)
     return lock
 
 
-def _compare(recipe: Recipe, lock: ProjectLock, root: Path) -> None:
+def _check_against(recipe: Recipe, lock: ProjectLock, root: Path) -> None:
+    """Raise if the lock cannot give the cell what its keys and its project ask for."""
     from packaging.requirements import Requirement
 
+    pins = lock.pins(root)
     versions: dict[str, list[str]] = {}
-    for pin in lock.pins(root):
+    for pin in pins:
         version = re.findall(r"^[\w.-]+==(\S+)", pin)
         versions.setdefault(requirement_name(pin), []).extend(version)
-    for name in (
-        sorted(set(lock.pins(root)) & versions.keys()) if lock.path.name != "uv.lock" else ()
-    ):
-        if name not in {name_of(root), *own_names(root), *placed_by_hand(recipe)}:
-            raise UsageError(f"{lock.where} has {name} from a path; add that path to `deps`")
-    declared = []  # uv has compared these with a lock of its own
-    if lock.path.name != "uv.lock" and root in (local.path for local in recipe.local):
-        project = read_pyproject(root / "pyproject.toml").get("project", {})
-        declared = project.get("dependencies", [])
+    declared = []
+    if not lock.is_uv_lock:  # uv itself has compared a uv.lock with the project
+        for name in sorted(versions.keys() & pins):  # a bare name stands for a local path
+            if name not in {name_of(root), *own_names(root), *placed_by_hand(recipe)}:
+                raise UsageError(f"{lock.where} has {name} from a path; add that path to `deps`")
+        if root in (local.path for local in recipe.local):
+            project = read_pyproject(root / "pyproject.toml").get("project", {})
+            declared = project.get("dependencies", [])
     for text in (*recipe.specifiers, *declared):
         name = requirement_name(text)
-        if ";" in text or name in ("pytest-run-parallel", *map(normal_name, recipe.refresh)):
+        if ";" in text or name in ("pytest-run-parallel", *recipe.refreshed):
             continue
         if text in declared and name not in versions:
             raise UsageError(f"{lock.where} is stale: it lacks {name}; write it again")

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import lines_of, read_nested, required_lines
 from orchestrator.environments.spec.requirement_files import normal_name as normal_name
-from orchestrator.environments.spec.requirement_files import requirement_name as requirement_name
 from orchestrator.environments.spec.urls import is_url
 from orchestrator.errors import CannotRun, UsageError, suggest
 from orchestrator.matrix.files import read_pyproject
@@ -54,7 +53,7 @@ class Recipe(NamedTuple):
     constraints: tuple[str, ...] = ()  # lines of a constraints file
     indexes: tuple[str, ...] = ()
     file_texts: tuple[tuple[str, str], ...] = ()  # every requirement file, nested ones too
-    required_lines: tuple[str, ...] = ()  # of those that are no files of constraints
+    required_lines: tuple[str, ...] = ()  # the requirements in those files, without constraints
     local_in_files: tuple[Local, ...] = ()
     indexes_in_files: tuple[str, ...] = ()
     exact: bool = False  # install just what is named, and none of its dependencies
@@ -72,14 +71,23 @@ class Recipe(NamedTuple):
     refresh_all: bool = False  # --refresh
     no_build: bool = False  # --no-build
     below: Existing | None = None  # the user's environment, above which this one is a layer
-    setup_of: str = ""  # the cell, if it has commands that may change its environment
+    setup_of: str = ""  # the cell's id, if its `[[setup]]` may change the environment
 
     @property
     def lines_in_files(self) -> list[str]:
         return [line for _, text in self.file_texts for line in lines_of(text)]
 
+    @property
+    def all_local(self) -> tuple[Local, ...]:
+        return (*self.local, *self.local_in_files)
+
+    @property
+    def refreshed(self) -> set[str]:
+        return set(map(normal_name, self.refresh))
+
 
 def as_local(text: str, root: Path) -> Local | None:
+    """Return the folder or archive that a requirement names by its path, if it does."""
     path, editable = re.subn(r"^(?:-e|--editable)[\s=]+", "", text)
     extras = found[0] if (found := re.search(r"\[[\w\s,.-]*\]$", path)) else ""
     path = path.removesuffix(extras)
@@ -91,7 +99,8 @@ def as_local(text: str, root: Path) -> Local | None:
     return Local(Path(os.path.normpath(root / path)), extras, bool(editable))
 
 
-def _existing(local: Local, cell: Cell, root: Path) -> list[Local]:
+def _expanded(local: Local, cell: Cell, root: Path) -> list[Local]:
+    """Check that a path exists, or replace a glob with the wheels that best fit the cell."""
     if local.path.exists():
         return [local]
     written = files.relative(local.path, root)
@@ -127,6 +136,7 @@ def _is_among(name: str, known: Iterable[str]) -> bool:
 
 
 def _the_project(cell: Cell, root: Path, below: Existing | None) -> list[Local]:
+    """Return the project itself as the key `package` installs it, or nothing."""
     install = cell.install
     pyproject = read_pyproject(root / "pyproject.toml")
     project = pyproject.get("project")
@@ -154,14 +164,15 @@ def _the_project(cell: Cell, root: Path, below: Existing | None) -> list[Local]:
 
 
 def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
-    """Return the recipe of a bound cell. Only a uv.lock that is new to us runs anything."""
+    """Return the recipe of a bound cell. No program runs, but uv to check a changed uv.lock."""
     install = cell.install
     specifiers, local = list(IMPLIED), _the_project(cell, root, below)
-    if install.environment and all(max(own.threads, own.iterations) == 1 for own in cell.groups):
+    has_copies = any(group.threads > 1 or group.iterations > 1 for group in cell.groups)
+    if install.environment and not has_copies:
         specifiers.remove(RUN_PARALLEL)
     for dependency in install.deps:
         if found := as_local(dependency, root):
-            local += _existing(found, cell, root)
+            local += _expanded(found, cell, root)
         else:
             specifiers.append(dependency)
     if isinstance(install.bindings, str):
@@ -209,7 +220,7 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         indexes=install.indexes,
         file_texts=tuple(texts.items()),
         required_lines=tuple(required_lines(install.requirements, root, texts)),
-        local_in_files=tuple(own for own in mentioned if own and own.path.exists()),
+        local_in_files=tuple(found for found in mentioned if found and found.path.exists()),
         indexes_in_files=tuple(_indexes_in(texts, root)),
         cuda_minor=cuda_minor,
         interpreter=install.interpreter,
@@ -248,6 +259,7 @@ def _own_tests(cell: Cell, root: Path) -> Iterator[str]:
 
 
 def _indexes_in(texts: dict[str, str], root: Path) -> Iterator[str]:
+    """Yield the indexes and the folders of wheels that requirement files name."""
     for name, text in texts.items():
         for found in filter(None, map(_INDEX.fullmatch, lines_of(text))):
             folder, index = found.groups("")

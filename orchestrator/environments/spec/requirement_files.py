@@ -10,7 +10,7 @@ from orchestrator import files
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_text
 
-MAX_DEPTH = 50
+_MAX_DEPTH = 50
 
 
 def normal_name(name: str) -> str:
@@ -37,20 +37,16 @@ def included_file(line: str) -> tuple[str, str] | None:
     return found[1].lstrip("-")[0], found[2].strip("\"'")
 
 
-def check_depth(name: str, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise UsageError(
-            f"{name}: is reached through more than {MAX_DEPTH} files that include each other; "
-            "include it from one nearer the top"
-        )
-
-
 def read_nested(path: Path, root: Path, where: str, texts: dict[str, str], depth: int = 0) -> None:
     """Add the text of a file, and of those that it includes, under their paths from `root`."""
     name = files.relative(path, root)
     if name in texts:
         return
-    check_depth(name, depth)
+    if depth > _MAX_DEPTH:
+        raise UsageError(
+            f"{name}: is reached through more than {_MAX_DEPTH} files that include each other; "
+            "include it from one nearer the top"
+        )
     if not path.is_file():
         raise UsageError(f"{where}: {name} does not exist; give its path from the project's root")
     texts[name] = read_text(path, name)
@@ -66,6 +62,7 @@ def required_lines(names: Iterable[str], root: Path, texts: Mapping[str, str]) -
         for line in lines_of(texts[name]):
             if (include := included_file(line)) and include[0] == "r":
                 other = files.relative((root / name).parent / include[1], root)
-                queue += [other] * (other not in queue)
+                if other not in queue:
+                    queue.append(other)
             elif not line.startswith("-"):
                 yield re.split(r"\s--", line)[0]

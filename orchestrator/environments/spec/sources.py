@@ -7,18 +7,20 @@ import json
 import os
 import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.matrix.files import read_pyproject
 
-_LARGE = 4 << 20  # bytes from which a file is told by its times, since reading it is slow
+_LARGE = 4 << 20  # bytes; a larger file is slow to read, so its size and date stand for it
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def some(names: list[str]) -> str:
+def some(names: Sequence[str]) -> str:
+    """Name the first two for a message, and count the rest."""
     more = f" and {len(names) - 2} more" if len(names) > 2 else ""
     return ", ".join(names[:2]) + more
 

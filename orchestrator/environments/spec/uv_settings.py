@@ -34,6 +34,7 @@ def _is_harmless(setting: str) -> bool:
 
 
 def deciding_in(table: Table) -> Table:
+    """Return the settings of a table that can change what is installed."""
     return {key: value for key, value in table.items() if not _is_harmless(key)}
 
 
@@ -50,13 +51,13 @@ def _settings_in(folder: Path) -> list[Table]:
 
 
 def with_whole_paths(table: Table, folder: Path) -> Table:
-    """Return uv's settings with indexes and folders of wheels that hold from anywhere."""
+    """Return uv's settings with each relative index or folder of wheels as a file URL."""
 
     def whole(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(whole, value))
         if isinstance(value, dict):
-            return {key: whole(own) if key == "url" else own for key, own in value.items()}
+            return {key: whole(item) if key == "url" else item for key, item in value.items()}
         is_path = isinstance(value, str) and not is_url(value)
         return Path(os.path.normpath(folder / value)).as_uri() if is_path else value
 
@@ -100,12 +101,18 @@ class UvSettings(NamedTuple):
 
     def _values(self, key: str) -> Iterator[Any]:
         for table in self.tables:
-            for own in (table.get("pip"), table):
-                if isinstance(own, dict) and key in own:
-                    yield own[key]
+            for section in (table.get("pip"), table):
+                if isinstance(section, dict) and key in section:
+                    yield section[key]
 
     def get(self, key: str) -> Any:
         return next(self._values(key), None)
+
+    @property
+    def program(self) -> str:
+        """The path of a uv that meets the setting `required-version`."""
+        required = self.get("required-version")
+        return _uv_that_fits(str(required)) if required else uv_path()
 
     @property
     def deciding(self) -> list[object]:
@@ -140,7 +147,8 @@ class UvSettings(NamedTuple):
     def for_package(self, key: str, name: str) -> Any:
         """Return one package's entry of a setting that is a table of packages."""
         tables = (table for table in self._values(key) if isinstance(table, dict))
-        return next((t[own] for t in tables for own in t if normal_name(own) == name), None)
+        entries = (entry for table in tables for entry in table.items())
+        return next((value for package, value in entries if normal_name(package) == name), None)
 
     def extra_build_requirements(self, name: str) -> list[tuple[str, bool]]:
         """Return a package's `extra-build-dependencies`, each with its `match-runtime`."""
@@ -164,7 +172,7 @@ class UvSettings(NamedTuple):
 
     @property
     def refuses_bytecode(self) -> bool:
-        """Whether compiling is turned off in so many words. For uv that is only the default."""
+        """Whether the user has turned compiling off. uv's own default of off does not count."""
         variable = self.environ.get("UV_COMPILE_BYTECODE")
         return not _is_on(variable) if variable else self.get("compile-bytecode") is False
 
@@ -174,6 +182,7 @@ class UvSettings(NamedTuple):
 
 
 def what_forbids_downloads(root: Path) -> str | None:
+    """Name the variable or setting that forbids fetching a Python, if one does."""
     for name in ("UV_OFFLINE", "CONDA_OFFLINE"):
         if _is_on(os.environ.get(name)):
             return name
@@ -227,8 +236,3 @@ def _uv_that_fits(required: str) -> str:
         f"uv's setting required-version asks for {required}, and only {', '.join(versions)} "
         f"is here; put one that fits on PATH, as with `uv tool install 'uv{wanted}'`"
     )
-
-
-def uv_for(settings: UvSettings) -> str:
-    required = settings.get("required-version")
-    return _uv_that_fits(str(required)) if required else uv_path()

@@ -61,14 +61,18 @@ def lock_beside(root: Path) -> Path | None:
 
 def placed_by_hand(recipe: Recipe) -> set[str]:
     """Return the packages for which the matrix itself gives a path or a URL."""
-    paths = [local.path for local in (*recipe.local, *recipe.local_in_files)]
+    paths = [local.path for local in recipe.all_local]
     texts = [text for text in (*recipe.specifiers, *recipe.lines_in_files) if "@" in text]
     texts += [re.split(r"-\d", path.name)[0] for path in paths if path.is_file()]
     return {*map(requirement_name, texts), *map(name_of, filter(Path.is_dir, paths))}
 
 
+def uv_sources(root: Path) -> Table:
+    """Return the entries of `[tool.uv.sources]` by package: the project's over its workspace's."""
+    tables = (uv_table(folder).get("sources", {}) for folder in (workspace_of(root)[0], root))
+    return {normal_name(name): entry for table in tables for name, entry in table.items()}
+
+
 def own_names(root: Path) -> set[str]:
     """Return the packages that the project takes from a member or a source, and not the index."""
-    tables = (uv_table(folder) for folder in (workspace_of(root)[0], root))
-    names = {normal_name(name) for table in tables for name in table.get("sources", {})}
-    return names | members_of(root).keys()
+    return {*uv_sources(root), *members_of(root)}

@@ -22,7 +22,7 @@ from orchestrator.environments.spec.wheel_tags import best_wheels
 from orchestrator.environments.store.checking import check_requirements
 from orchestrator.environments.store.manifest import Manifest
 from orchestrator.environments.uv import bytecode, interpreters, layer, toolkit
-from orchestrator.environments.uv.installer import Installer, build_arguments, build_variables
+from orchestrator.environments.uv.installer import Installer
 from orchestrator.environments.uv.interpreters import Interpreter
 from orchestrator.environments.uv.outlines import Outlines, write_toml
 from orchestrator.errors import CannotRun
@@ -39,13 +39,15 @@ class Filler:
         self._installer, self._attempts = installer, attempts
         self._spec, self._folder, self._tools = installer
         self._recipe, self._root = self._spec.recipe, self._tools.root
-        self._refreshed = set(map(normal_name, () if self._recipe.lock else self._recipe.refresh))
+        self._refreshed = set() if self._recipe.lock else self._recipe.refreshed
         self._builds: dict[str, Build] = {}  # those that are installed, by name
         self._built: dict[Path, Build] = {}  # by tree
         # Taken first, so that a wheel that is replaced meanwhile is stale.
-        self._archive_stamps = {own.path: sources.stamp(own.path) for own in self._recipe.local}
+        archives = (local.path for local in self._recipe.local)
+        self._archive_stamps = {path: sources.stamp(path) for path in archives}
 
     def create(self) -> None:
+        """Build the environment from nothing, in place of any that is there."""
         recipe, folder = self._recipe, self._folder
         if below := recipe.below:
             interpreter = Interpreter(below.executable, below.version, below.free_threaded)
@@ -62,39 +64,38 @@ class Filler:
         fetched = {normal_name(found[1]) for found in at_urls if found}
         builder = Builder(self._installer, interpreter.executable, self._attempts)
         fetched |= self._wheels_in_folders().difference(below.packages if below else ())
-        self._fill(builder, interpreter.executable, fetched | self._refreshed, is_new=True)
+        self._fill(builder, fetched | self._refreshed, is_new=True)
         bytecode.provide(folder, interpreter, self._tools, not self._spec.uv.refuses_bytecode)
-        self._describe(interpreter.executable).write(folder)
+        self._finish(interpreter.executable)
 
     def update(self, old: Manifest, stale: Collection[str]) -> None:
         """Replace the stale local packages, and those of `refresh`. The rest stays if it can."""
         builder = Builder(self._installer, old.base, self._attempts)
         fetched = self._refreshed | (old.archives.keys() & stale)
-        trees = {own.name: own.local for own in self._installed() if own.local and _is_tree(own)}
+        trees = {dist.name: dist.local for dist in self._installed() if dist.local and dist.is_tree}
         has_outlines = any(tree.path.is_relative_to(self._folder) for tree in trees.values())
         if fetched or has_outlines:  # which an update that failed may have left
-            self._fill(builder, old.base, fetched, is_new=False)
+            self._fill(builder, fetched, is_new=False)
         else:
-            fresh = {n: Build.read(Path(own[1])) for n, own in old.trees.items() if n not in stale}
-            self._builds = {name: build for name, build in fresh.items() if build}
+            for name, (_, folder) in old.trees.items():
+                if name not in stale and (build := Build.read(Path(folder))):
+                    self._builds[name] = build
             self._install_trees(builder, {name: trees[name] for name in old.trees})
         if self._needs() == old.needs:
-            self._describe(old.base).write(self._folder)
+            self._finish(old.base)
         else:
             self.create()
 
-    def _fill(self, builder: Builder, python: str, fetched: set[str], is_new: bool) -> None:
+    def _fill(self, builder: Builder, fetched: set[str], is_new: bool) -> None:
+        """Take the three steps, and again if a tree's requirements were known only once built."""
+        folder = self._folder / "orchestrator-outlines"
+        describe = functools.partial(self._metadata, builder)
         for is_last in (False, True):
-            outlines = Outlines(
-                self._folder / "orchestrator-outlines",
-                self._spec,
-                python,
-                lambda local, name: self._metadata(builder, local, name),
-            )
+            outlines = Outlines(folder, self._spec, builder.interpreter, describe)
             self._builds = {}
             _install_dependencies(self._installer, outlines, fetched)
             # uv may have taken from its cache what it only heard of through another package.
-            direct = {own.name for own in self._installed() if own.origin and not own.local}
+            direct = {dist.name for dist in self._installed() if dist.origin and not dist.local}
             if is_new and direct - fetched and not self._recipe.lock:
                 fetched = fetched | direct
                 _install_dependencies(self._installer, outlines, fetched)
@@ -109,7 +110,7 @@ class Filler:
             return metadata_of(self._built[local.path])
         if builder.needs_the_cell(name):
             return None
-        if local in (own.source for own in self._recipe.local):
+        if local in (named.source for named in self._recipe.local):
             return metadata_of(self._build(builder, local, name))
         try:  # the cell may turn out not to need this tree
             return builder.metadata(local, name)
@@ -118,22 +119,24 @@ class Filler:
 
     def _trees_needed(self, outlines: Outlines) -> dict[str, Local]:
         """Return the trees that were installed as outlines or by uv, the required ones first."""
-        paths = {own.local.path: (own.name, own.local) for own in self._installed() if own.local}
+        installed = self._installed()
+        paths = {dist.local.path: (dist.name, dist.local) for dist in installed if dist.local}
         trees = {name: local for name, local in paths.values() if local.path.is_dir()}
         for outline, local in reversed(outlines.trees.items()):
             if outline in paths:
-                del trees[paths[outline][0]]
-                trees[paths[outline][0]] = local
+                name, _ = paths[outline]
+                del trees[name]  # so that it moves to the end
+                trees[name] = local
         return trees
 
     def _build(self, builder: Builder, local: Local, name: str) -> Build:
         cell = self._recipe.below.versions if self._recipe.below else {}
-        cell |= {own.name: own.version for own in self._installed() if not _is_tree(own)}
+        cell |= {dist.name: dist.version for dist in self._installed() if not dist.is_tree}
         if not self._spec.uv.isolates(name):
             unversioned = self._wheels_in_folders()  # whose files may change under one version
-            for own in self._installed():
-                if own.name in cell and (own.origin or own.name in unversioned):
-                    cell[own.name] = own.digest()
+            for dist in self._installed():
+                if dist.name in cell and (dist.origin or dist.name in unversioned):
+                    cell[dist.name] = dist.digest()
             cell |= {other: build.digest for other, build in self._builds.items()}
         anew = self._recipe.refresh_all or name in self._refreshed
         self._built[local.path] = builder.build(local, name, cell, anew)
@@ -159,6 +162,7 @@ class Filler:
         return {normal_name(wheel.name.partition("-")[0]) for wheel in wheels}
 
     def _needs(self) -> str:
+        """Return the digest for `Manifest.needs`."""
         needs: dict[str, object] = {}
         for installed in self._installed():
             needs[installed.name] = [installed.needs]
@@ -167,16 +171,17 @@ class Filler:
                 needs[installed.name] = [installed.needs, installed.version, tool.get("uv")]
         return sources.digest(needs)
 
-    def _describe(self, base: str) -> Manifest:
+    def _finish(self, base: str) -> None:
+        """Check what was installed, and write the manifest that makes the folder count."""
         if self._recipe.below:
             layer.finish(self._folder, self._recipe.below, self._tools)
         installed, from_folders = self._installed(), self._wheels_in_folders()
-        packages = {own.name: own.version for own in installed}
-        archives = {own.name: local.path for own in installed if (local := own.local)}
+        packages = {dist.name: dist.version for dist in installed}
+        archives = {dist.name: local.path for dist in installed if (local := dist.local)}
         digests = {
-            own.name: self._builds[own.name].digest if own.name in self._builds else own.digest()
-            for own in installed
-            if own.origin or own.name in from_folders
+            dist.name: build.digest if (build := self._builds.get(dist.name)) else dist.digest()
+            for dist in installed
+            if dist.origin or dist.name in from_folders
         }
         if not self._recipe.exact:  # a replay says what differs
             below = self._recipe.below.versions if self._recipe.below else {}
@@ -184,7 +189,7 @@ class Filler:
         notices = toolkit.differences(self._recipe, self._tools, packages)
         for name in sorted(self._refreshed - packages.keys()):
             notices.append(f"`refresh` names {name}, which this cell does not install")
-        return Manifest(
+        Manifest(
             base=base,
             interpreter=layout.interpreter_stamp(self._folder, base),
             info_folders=layout.info_folders(self._folder),
@@ -199,22 +204,18 @@ class Filler:
             sources=dict(_direct_sources(installed, self._root)),
             builds=digests,
             notices=notices,
-        )
-
-
-def _is_tree(installed: Distribution) -> bool:
-    return "dir_info" in installed.origin
+        ).write(self._folder)
 
 
 def _direct_sources(installed: Collection[Distribution], root: Path) -> Iterator[tuple[str, str]]:
     """Yield each package that came from no index, with a `deps` entry that installs it."""
-    for own in installed:
-        if local := own.local:
+    for dist in installed:
+        if local := dist.local:
             path = files.relative(local.path, root)
             path = path if os.path.isabs(path) else f"./{path}"
-            yield own.name, f"-e {path}" if local.editable else path
-        elif url := url_of_origin(own.origin):
-            yield own.name, f"{own.name} @ {without_credentials(url)}"
+            yield dist.name, f"-e {path}" if local.editable else path
+        elif url := url_of_origin(dist.origin):
+            yield dist.name, f"{dist.name} @ {without_credentials(url)}"
 
 
 def _install_dependencies(
@@ -229,14 +230,12 @@ def _install_dependencies(
     try:
         if recipe.lock:
             _install_lock(installer, outlines, recipe.lock, more)
-            if own := outlines.under_test():
-                installer.install(
-                    ["--no-deps", *more, "--requirement=-"], "\n".join(own), is_resolved=True
-                )
+            if lines := outlines.under_test():
+                args = ["--no-deps", *more, "--requirement=-"]
+                installer.install(args, "\n".join(lines), is_resolved=True)
         else:
-            toolkit.holding(
-                recipe, installer.tools, lambda r: _resolve(installer, outlines, r, more)
-            )
+            resolve = functools.partial(_resolve, installer, outlines, more)
+            toolkit.holding(recipe, installer.tools, resolve)
     except CannotRun as error:
         messages = list(map(outlines.in_real_terms, error.messages))
         if (lock := recipe.project_lock) and "No solution found" in str(error):
@@ -244,7 +243,8 @@ def _install_dependencies(
         raise CannotRun(*messages) from None
 
 
-def _resolve(installer: Installer, outlines: Outlines, recipe: Recipe, more: Sequence[str]) -> None:
+def _resolve(installer: Installer, outlines: Outlines, more: Sequence[str], recipe: Recipe) -> None:
+    """Resolve and install a recipe that has no lock. `more` holds more of uv's options."""
     listings, args, constraints = outlines.resolving_input(recipe)
     args += ["--no-deps"] if recipe.exact else []
     wanted = [*args, *(f"--requirement={listing}" for listing in listings)]
@@ -255,16 +255,13 @@ def _resolve(installer: Installer, outlines: Outlines, recipe: Recipe, more: Seq
         installer.install(["--exact", *more, *wanted], constraints, recipe.below.versions)
         return
     # Some sdists are built against the other packages. A lock says which, before any is built.
-    lock, tools = outlines.folder / "pylock.resolved.toml", installer.tools
-    command = ["pip", "compile", "-q", f"--python={installer.python}", f"--output-file={lock}"]
-    command += [*build_arguments(recipe), *args, *map(str, listings)]
-    command += [option for option in more if not option.startswith("--reinstall")]
-    env = build_variables(recipe, tools.root)
+    lock, purpose = outlines.folder / "pylock.resolved.toml", "resolve the cell's packages"
+    args += [option for option in more if not option.startswith("--reinstall")]
     try:
-        tools.uv(command, "resolve the cell's packages", stdin=constraints, env=env)
+        installer.compile(lock, [*args, *listings], constraints, purpose)
     except CannotRun:  # an sdist may need those packages even to say what it requires
         _install_what_is_there(installer, outlines, recipe, wanted, constraints)
-        tools.uv(command, "resolve the cell's packages", stdin=constraints, env=env)
+        installer.compile(lock, [*args, *listings], constraints, purpose)
     _install_lock(installer, outlines, lock, more, exact=True)
 
 
@@ -279,21 +276,21 @@ def _install_what_is_there(
             installer.install([*wanted, "--excludes", outlines.folder / "later.txt"], constraints)
             return
     for requirement in (*recipe.specifiers, *recipe.lines_in_files, *outlines.required):
-        with contextlib.suppress(CannotRun):
-            if not requirement.startswith("-"):
-                installer.install(
-                    ["--only-binary=:all:", "--constraint=-", requirement], constraints
-                )
+        if not requirement.startswith("-"):
+            args = ["--only-binary=:all:", "--constraint=-", requirement]
+            with contextlib.suppress(CannotRun):
+                installer.install(args, constraints)
 
 
 def _install_lock(
     installer: Installer, outlines: Outlines, path: Path, more: Sequence[str], exact: bool = False
 ) -> None:
+    """Install a pylock.toml. An sdist that is built against the other packages goes after them."""
     spec = installer.spec
     lock = outlines.lock(pylock.read_lock(path), path.parent)
-    whole = write_toml(outlines.folder / "pylock.toml", lock)
     install = functools.partial(installer.install, is_resolved=True)
     if spec.recipe.wheel_folder:
+        whole = write_toml(outlines.folder / "pylock.toml", lock)
         install([*more, "--no-deps", "--requirement=-"], pylock.as_requirements(whole))
         return
     packages = lock.get("packages", [])
@@ -310,6 +307,6 @@ def _install_lock(
 
 def _is_built(package: Table, recipe: Recipe) -> bool:
     """Tell whether a lock has a wheel of the package that fits, or an outline."""
-    files = filter(None, (*package.get("wheels", []), package.get("archive")))
-    names = [pylock.file_name(file.get("url") or file["path"]) for file in files]
+    entries = filter(None, (*package.get("wheels", []), package.get("archive")))
+    names = [pylock.file_name(entry.get("url") or entry["path"]) for entry in entries]
     return "directory" in package or bool(best_wheels(names, {"python": recipe.python}))

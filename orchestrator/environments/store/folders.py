@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Mapping
@@ -48,7 +49,7 @@ class Environment(NamedTuple):
 
 
 def original_of(folder: Path) -> Path:
-    """Return the environment that `folder` is a copy of, made since another run used that."""
+    """Return the environment that `folder` is a copy of. A run builds a copy of one in use."""
     return folder.with_name(folder.name.partition(_COPY)[0])
 
 
@@ -62,15 +63,12 @@ def remove(folder: Path) -> bool:
 
     if not (folder / layout.OWNER).is_file():
         return False
-    try:
-        with FileLock(f"{original_of(folder)}.lock", blocking=False):
-            if not _claim(folder):
-                return False
+    with contextlib.suppress(Timeout), FileLock(f"{original_of(folder)}.lock", blocking=False):
+        if _claim(folder):
             (folder / layout.MANIFEST).unlink(missing_ok=True)
             files.remove_tree(folder)
-    except Timeout:
-        return False
-    return True
+            return True
+    return False
 
 
 def _claim(folder: Path) -> bool:
@@ -89,6 +87,7 @@ def _claim(folder: Path) -> bool:
 def _use(
     folder: Path, manifest: Manifest, spec: EnvironmentSpec, *notices: str
 ) -> Environment | None:
+    """Mark an environment as in use and return it, unless another run has just claimed it."""
     try:
         files.mark_in_use(folder)
     except FileNotFoundError:
@@ -117,9 +116,8 @@ class Store:
 
     def spec(self, recipe: Recipe) -> EnvironmentSpec:
         environ = recipe.below.activate(os.environ) if recipe.below else os.environ
-        if (
-            key := repr((recipe.build_env, recipe.below and recipe.below.changes))
-        ) not in self._uv_settings:
+        key = repr((recipe.build_env, recipe.below and recipe.below.changes))
+        if key not in self._uv_settings:
             self._uv_settings[key] = UvSettings.read(self.root, {**environ, **recipe.build_env})
         return spec_of(recipe, self._uv_settings[key], self.folder)
 
@@ -127,7 +125,7 @@ class Store:
         return files.state_folder(self.root, "built") / f"{cell_id}.json"
 
     def note_use(self, spec: EnvironmentSpec, cell_id: str) -> None:
-        """Make the spec the cell's last build. A replay or a stale build is not the cell's own."""
+        """Record the spec as the cell's last build, except for a replay or `--no-build`."""
         if spec.recipe.exact or spec.recipe.no_build:
             return
         if self.last_inputs(cell_id) != spec.inputs:
@@ -148,9 +146,8 @@ class Store:
     def _stale(self, manifest: Manifest, spec: EnvironmentSpec) -> dict[str, str]:
         """Return the local packages that differ from their sources, each with the reason."""
         stale = {}
-        for name, (path, stamp) in manifest.archives.items():
-            if sources.stamp(Path(path)) != stamp:
-                stale[name] = f"the contents of {files.relative(path, self.root)} changed"
+        for name, path in manifest.changed_archives().items():
+            stale[name] = f"the contents of {files.relative(path, self.root)} changed"
         for name, (path, folder) in manifest.trees.items():
             if reason := self._trees().why_stale(Path(path), Path(folder), spec):
                 stale[name] = reason
@@ -160,6 +157,7 @@ class Store:
         return stale
 
     def _reasons(self, spec: EnvironmentSpec, folder: Path) -> Iterator[str]:
+        """Yield why the environment in `folder` needs a build, the most basic reason first."""
         if not (manifest := Manifest.read(folder)):
             yield "the last build did not finish" if folder.exists() else "it is new"
             return
@@ -174,7 +172,7 @@ class Store:
         if spec.recipe.refresh_all:
             return "--refresh"
         if spec.recipe.refresh and not (spec.recipe.lock or spec.is_offline):
-            return f"`refresh` names {sources.some(list(spec.recipe.refresh))}"
+            return f"`refresh` names {sources.some(spec.recipe.refresh)}"
         return None
 
     def why_unusable(self, spec: EnvironmentSpec) -> str | None:
@@ -193,11 +191,11 @@ class Store:
         return None
 
     def provide(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
-        """Return the environment, after a build if it needs one. Runs at once build it once."""
-        if spec.recipe.no_build:
-            return self._as_it_is(spec, cell_id)
+        """Return the environment, after a build if it needs one. Concurrent runs build once."""
         if environment := self.ready(spec):
             return environment
+        if spec.recipe.no_build:
+            return self._as_it_is(spec, cell_id)
         from filelock import FileLock
 
         files.state_folder(self.root)  # which hides what is below it from git
@@ -215,6 +213,7 @@ class Store:
         return names, self.folder / folder_name(spec.recipe.python, last)
 
     def _build(self, spec: EnvironmentSpec, cell_id: str, tools: Tools) -> Environment:
+        """Create or update the environment, or the first copy of it that no run is using."""
         from orchestrator.environments.builds.wheels import Attempts
         from orchestrator.environments.store.filling import Filler
         from orchestrator.environments.uv.installer import Installer
@@ -250,15 +249,15 @@ class Store:
         return not spec.recipe.refresh_all and all(map(os.path.exists, paths))
 
     def _explain(self, spec: EnvironmentSpec, folder: Path, cell_id: str) -> str:
+        """Return the reason for a build, as a run prints it."""
         if spec.recipe.exact:
             return "with the recorded packages"
         names, last = self._changed_inputs(spec, cell_id)
         was_built_before = original_of(folder) == spec.folder and Manifest.read(spec.folder)
         if names and not was_built_before:
-            manifest = Manifest.read(last)
-            for path, stamp in manifest.archives.values() if manifest else ():
-                if sources.stamp(Path(path)) != stamp:
-                    names.append(f"the contents of {files.relative(path, self.root)}")
+            if manifest := Manifest.read(last):
+                paths = manifest.changed_archives().values()
+                names += [f"the contents of {files.relative(path, self.root)}" for path in paths]
             return f"{' and '.join(names[:3])} changed"
         if folder != spec.folder and not folder.exists():
             return f"{self._explain(spec, spec.folder, cell_id)}, and another run uses it"
@@ -267,8 +266,6 @@ class Store:
 
     def _as_it_is(self, spec: EnvironmentSpec, cell_id: str) -> Environment:
         """Return the cell's environment or else its last, however stale, for `--no-build`."""
-        if environment := self.ready(spec):
-            return environment
         _, last = self._changed_inputs(spec, cell_id)
         for original in (spec.folder, last):
             written = {
@@ -287,9 +284,7 @@ class Store:
 def _refresh_notices(spec: EnvironmentSpec) -> list[str]:
     recipe = spec.recipe
     if recipe.refresh and recipe.lock:
-        return [
-            f"{sources.some(list(recipe.refresh))} came from the lock, which outweighs `refresh`"
-        ]
+        return [f"{sources.some(recipe.refresh)} came from the lock, which outweighs `refresh`"]
     if spec.is_offline and (recipe.refresh or recipe.refresh_all):
         return ["nothing was fetched anew, since this run is offline"]
     return []

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.spec import layout
+from orchestrator.environments.spec import layout, sources
 
 
 class Manifest(NamedTuple):
@@ -33,6 +33,11 @@ class Manifest(NamedTuple):
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / layout.MANIFEST, self._asdict())
+
+    def changed_archives(self) -> dict[str, str]:
+        """Return the path of each local wheel or sdist that is no longer the installed one."""
+        archives = self.archives.items()
+        return {name: path for name, (path, old) in archives if sources.stamp(Path(path)) != old}
 
     def damage(self, folder: Path) -> str | None:
         """Say why the environment is no longer what was built."""

@@ -26,7 +26,10 @@ _NOT_IN_UV_TOML = (
 
 
 def own_cache(recipe: Recipe, root: Path, against: object = None) -> Path | None:
-    """Return a cache for uv, whose own mixes up builds with other variables or packages."""
+    """Return a separate cache for builds with `build-env` or `against` some packages.
+
+    uv's usual cache would hand out a wheel that was built with other variables or packages.
+    """
     variables = {name: value for name, value in recipe.build_env.items() if name[:3] != "UV_"}
     against = [against, recipe.below.fingerprint] if against and recipe.below else against
     name = f"uv-{sources.digest([variables, against] if against else variables)}"
@@ -34,6 +37,7 @@ def own_cache(recipe: Recipe, root: Path, against: object = None) -> Path | None
 
 
 def build_variables(recipe: Recipe, root: Path, against: object = None) -> dict[str, str]:
+    """Return the variables to add for any uv command that may have to build something."""
     cache = own_cache(recipe, root, against)
     activating = recipe.below.activate({}) if recipe.below else {}
     return {**activating, **({"UV_CACHE_DIR": str(cache)} if cache else {}), **recipe.build_env}
@@ -81,6 +85,14 @@ class Installer(NamedTuple):
         with layer.showing_what_is_below(self.folder, recipe):
             tools.uv(command, "install the cell's packages", stdin=stdin, env=env)
 
+    def compile(self, lock: Path, args: Sequence[str | Path], stdin: str, purpose: str) -> None:
+        """Run `uv pip compile`, which resolves into `lock` and installs nothing."""
+        recipe = self.spec.recipe
+        # Only an interpreter can tell uv that the build is free-threaded.
+        command = ["pip", "compile", "-q", f"--python={self.python}", f"--output-file={lock}"]
+        env = build_variables(recipe, self.tools.root)
+        self.tools.uv([*command, *build_arguments(recipe), *args], purpose, stdin=stdin, env=env)
+
     def install_wheel(self, wheel: Path, name: str, source: Local) -> None:
         """Install a wheel of ours, so that it names its source tree as its origin."""
         # uv's cache would keep every edit's wheel, and its overrides could replace this one.
@@ -104,9 +116,8 @@ class Installer(NamedTuple):
         if any(map(uv.get, _NOT_FOR_BUILDS)):
             merged = {key: value for table in reversed(uv.tables) for key, value in table.items()}
             merged["index"] = [index for table in uv.tables for index in table.get("index", [])]
-            kept = {
-                key: merged[key] for key in merged.keys() - {*_NOT_FOR_BUILDS, *_NOT_IN_UV_TOML}
-            }
+            dropped = (*_NOT_FOR_BUILDS, *_NOT_IN_UV_TOML)
+            kept = {key: value for key, value in merged.items() if key not in dropped}
             command.append(f"--config-file={outlines.write_toml(self.folder / 'uv.toml', kept)}")
         constraints = [f"-c {name}" for name in uv.environ.get("UV_BUILD_CONSTRAINT", "").split()]
         pinned = uv.get("build-constraint-dependencies") or []
@@ -117,6 +128,7 @@ class Installer(NamedTuple):
             )
 
     def _without_the_cells_variables(self) -> Tools:
+        """Return tools that see `build-env`, and none of uv's constraints and overrides."""
         environ = {**os.environ, **build_variables(self.spec.recipe, self.tools.root)}
         kept = environ.keys() - _VARIABLES_NOT_FOR_BUILDS
         return self.tools._replace(environ={name: environ[name] for name in kept})

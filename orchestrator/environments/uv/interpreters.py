@@ -50,6 +50,7 @@ def cache_folder() -> Path:
 
 
 def ask(executable: str | Path) -> Interpreter | None:
+    """Have a program describe itself. Return None unless it runs as CPython."""
     try:
         command = [str(executable), "-I", "-S", "-c", _DESCRIBE_YOURSELF]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
@@ -64,6 +65,7 @@ def _executable_in(prefix: Path) -> Path:
 
 
 def _candidates(request: str, tools: Tools) -> Iterator[str | Path]:
+    """Yield the programs that may serve the request, the quickest to find first."""
     python = PythonVersion.parse(request)
     minor, suffix = python.series.number, python.suffix
     if minor == "{}.{}".format(*sys.version_info):

@@ -32,8 +32,8 @@ _FIND_MODULES = (
 
 
 def _files_of(info: Path) -> list[Path]:
-    below = PathDistribution(info)
-    return [Path(os.path.normpath(info.parent / name)) for name in below.files or ()]
+    names = PathDistribution(info).files or ()
+    return [Path(os.path.normpath(info.parent / name)) for name in names]
 
 
 def connect(folder: Path, below: Existing) -> None:
@@ -54,33 +54,30 @@ def showing_what_is_below(folder: Path, recipe: Recipe) -> Iterator[None]:
     if not (below := recipe.below):
         yield
         return
-    [site], own = layout.site_packages(folder), layout.distributions(folder)
-    for name, package in below.packages.items():
-        if name not in own:
-            metadata = PathDistribution(package.info).metadata
-            lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {package.version}"]
-            lines += [
-                f"Provides-Extra: {extra}" for extra in metadata.get_all("Provides-Extra", [])
-            ]
-            # What it always needs is the business of whoever installed it, or else of the lock.
-            needs = PathDistribution(package.info).requires or ()
-            lines += [
-                f"Requires-Dist: {need}"
-                for need in needs
-                if recipe.project_lock or "extra" in need.partition(";")[2]
-            ]
-            info = site / f"{name.replace('-', '_')}-{package.version.replace('-', '_')}.dist-info"
-            info.mkdir()
-            (info / "METADATA").write_text("\n".join(lines) + "\n", encoding="utf-8")
-            (info / _STAND_IN).touch()
-            record = (f"{info.name}/{own},,\n" for own in ("METADATA", "RECORD", _STAND_IN))
-            (info / "RECORD").write_text("".join(record), encoding="utf-8")
+    [site] = layout.site_packages(folder)
+    for name in below.packages.keys() - layout.distributions(folder).keys():
+        _write_stand_in(site, below.packages[name], is_locked=bool(recipe.project_lock))
     try:
         yield
     finally:
         for mark in list(site.glob(f"*.dist-info/{_STAND_IN}")):
             files.remove_tree(mark.parent)
         connect(folder, below)
+
+
+def _write_stand_in(site: Path, package: layout.Distribution, is_locked: bool) -> None:
+    real = PathDistribution(package.info)
+    lines = ["Metadata-Version: 2.1", f"Name: {package.name}", f"Version: {package.version}"]
+    lines += [f"Provides-Extra: {extra}" for extra in real.metadata.get_all("Provides-Extra", [])]
+    # What a package always needs is left to whoever installed it, unless a lock fixes versions.
+    needs = (need for need in real.requires or () if is_locked or "extra" in need.partition(";")[2])
+    lines += [f"Requires-Dist: {need}" for need in needs]
+    info = site / f"{package.name.replace('-', '_')}-{package.version.replace('-', '_')}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (info / _STAND_IN).touch()
+    record = (f"{info.name}/{name},,\n" for name in ("METADATA", "RECORD", _STAND_IN))
+    (info / "RECORD").write_text("".join(record), encoding="utf-8")
 
 
 def finish(folder: Path, below: Existing, tools: Tools) -> None:
@@ -93,12 +90,8 @@ def finish(folder: Path, below: Existing, tools: Tools) -> None:
         info = below.packages[name].info
         hidden = {str(path) for path in _files_of(info) if path.is_relative_to(info.parent)}
         tops = {Path(path).relative_to(info.parent).parts[0].partition(".")[0] for path in hidden}
-        command = [
-            str(layout.python_in(folder)),
-            "-Bc",
-            _FIND_MODULES,
-            *filter(str.isidentifier, tops),
-        ]
+        modules = filter(str.isidentifier, tops)
+        command = [str(layout.python_in(folder)), "-Bc", _FIND_MODULES, *modules]
         origins = json.loads(tools.run(command, f"find {name}", env=variables).splitlines()[-1])
         if found := hidden.intersection(origins):
             raise CannotRun(

@@ -15,25 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import files
-from orchestrator.environments.spec import sources
+from orchestrator.environments.spec import sources, workspace
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec
-from orchestrator.environments.spec.recipe import (
-    Local,
-    Recipe,
-    as_local,
-    normal_name,
+from orchestrator.environments.spec.recipe import Local, Recipe, as_local, normal_name
+from orchestrator.environments.spec.requirement_files import (
+    included_file,
+    lines_of,
     requirement_name,
 )
-from orchestrator.environments.spec.requirement_files import included_file, lines_of
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.environments.spec.uv_settings import with_whole_paths
-from orchestrator.environments.spec.workspace import (
-    members_of,
-    name_of,
-    placed_by_hand,
-    uv_table,
-    workspace_of,
-)
+from orchestrator.environments.spec.workspace import name_of
 from orchestrator.matrix.files import read_pyproject
 from orchestrator.matrix.kinds import Table
 
@@ -47,7 +39,7 @@ _EMPTY_PACKAGE = {"module-name": [], "module-root": "", "namespace": True}
 
 
 def _uv_table(folder: Path) -> Table:
-    return with_whole_paths(uv_table(folder), folder)
+    return with_whole_paths(workspace.uv_table(folder), folder)
 
 
 def _sources_and_indexes(
@@ -61,32 +53,33 @@ def _sources_and_indexes(
     """Return the tree's `[tool.uv]` for these requirements. `locate` replaces each local path.
 
     `lists` holds the "extra" and "group" names that there are. uv refuses a source for another.
-    What the matrix asks for `by_name_alone` is in no such list, and still takes its only source.
+    `by_name_alone` holds the packages that the matrix names outside any such list. If one has a
+    single source, it takes that source whichever list that is for.
     """
-    workspace, wanted = workspace_of(tree), set(map(requirement_name, requirements))
+    members, wanted = workspace.workspace_of(tree), set(map(requirement_name, requirements))
     found: dict[str, list[Table]] = {}
-    for folder in (workspace[0], tree):
+    for folder in (members[0], tree):
         for name, written in _uv_table(folder).get("sources", {}).items():
             if (name := normal_name(name)) not in wanted:
                 continue
             found[name] = []
             choices = written if isinstance(written, list) else [written]
             if name in by_name_alone and len(choices) == 1 and "index" not in choices[0]:
-                choices = [{key: own for key, own in choices[0].items() if key not in _LISTS}]
+                choices = [{key: value for key, value in choices[0].items() if key not in _LISTS}]
             for source in choices:
                 if any(key in source and source[key] not in lists.get(key, ()) for key in _LISTS):
                     continue
                 is_editable = source.get("editable", "workspace" in source)
                 paths = [folder / source["path"]] if "path" in source else []
                 if source.get("workspace"):
-                    paths = [member for member in workspace if name_of(member) == name]
+                    paths = [member for member in members if name_of(member) == name]
                 if paths:
                     local = Local(Path(os.path.normpath(paths[0])), editable=is_editable)
                     limits = {key: source[key] for key in source.keys() & {"marker", *_LISTS}}
                     found[name].append({"path": str(locate(local, name)), **limits})
                 elif not recipe.wheel_folder:  # which stands for every index and URL
                     found[name].append(source)
-    folders = () if recipe.wheel_folder else dict.fromkeys((tree, workspace[0]))
+    folders = () if recipe.wheel_folder else dict.fromkeys((tree, members[0]))
     indexes = [index for folder in folders for index in _uv_table(folder).get("index", [])]
     by_name = {
         index.get("name", number): index for number, index in reversed([*enumerate(indexes)])
@@ -114,6 +107,7 @@ def of_requirements(requirements: Sequence[str], tree: Path, folder: Path, recip
 
 
 def _is_static(pyproject: Table) -> bool:
+    """Tell whether `[project]` declares all that a resolver needs, so no backend must be asked."""
     project = pyproject.get("project", {})
     is_poetrys = "poetry" in pyproject.get("tool", {}) and "dependencies" not in project
     is_declared = "version" in project and set(project.get("dynamic", [])).isdisjoint(_RESOLVED)
@@ -148,12 +142,12 @@ class Outlines:
         self.folder, self._describe = folder, describe
         self._recipe, self._uv, self._root = spec.recipe, spec.uv, spec.uv.root
         self.trees: dict[Path, Local] = {}  # by outline, each before those that it requires
-        self.names: dict[Path, str] = {}  # by tree
+        self._names: dict[Path, str] = {}  # by tree
         self.guessed: set[Path] = set()
         self.required: list[str] = []  # by any outline
         self._named = {local.path: local for local in reversed(spec.recipe.local)}
         folder.mkdir(parents=True, exist_ok=True)
-        lock, refreshed = spec.recipe.project_lock, set(map(normal_name, spec.recipe.refresh))
+        lock, refreshed = spec.recipe.project_lock, spec.recipe.refreshed
         pins = lock.pins(self._root, python) if lock else []
         self._pins = [pin for pin in pins if requirement_name(pin) not in refreshed]
         self._locked_urls = {requirement_name(pin) for pin in self._pins if " @ " in pin}
@@ -161,6 +155,10 @@ class Outlines:
             self._pins = [pin.partition(" --hash")[0] for pin in self._pins if " @ " not in pin]
 
     def _outline(self, local: Local, name: str = "", is_package: bool = True) -> Path:
+        """Write a tree's outline, once, and return its folder. An archive stays as it is.
+
+        Unless `is_package`, the outline holds only the tree's dependency groups.
+        """
         if local.path in self.trees or not local.path.is_dir():
             return local.path
         outline = self.folder / sources.digest([str(local.path), is_package])
@@ -168,21 +166,27 @@ class Outlines:
             return outline
         local = self.trees[outline] = self._named.get(local.path, local).source
         pyproject = read_pyproject(local.path / "pyproject.toml")
+        if is_package:
+            project, groups = self._project(local, name, pyproject, f"unnamed-{outline.name}"), {}
+        else:
+            project = {"name": "dependency-groups", "version": "0"}
+            groups = pyproject.get("dependency-groups", {})
+        write_toml(outline / "pyproject.toml", self._completed(local.path, project, groups))
+        return outline
+
+    def _project(self, local: Local, name: str, pyproject: Table, fallback_name: str) -> Table:
+        """Return an outline's `[project]`: what the tree declares, or what its backend says."""
         declared = pyproject.get("project", {})
         name = name_of(local.path) or normal_name(name) or self._expected_name(local.path)
-        project = {"name": name or f"unnamed-{outline.name}", "version": "9999"}
+        project = {"name": name or fallback_name, "version": "9999"}
         project |= {key: declared[key] for key in _RESOLVED if key in declared}
-        if is_package and not _is_static(pyproject):
+        if not _is_static(pyproject):
             if metadata := self._describe(local, name):
                 project = _project_of(metadata)
             else:
                 self.guessed.add(local.path)
-        if is_package:
-            self.names[local.path] = normal_name(project["name"])
-        groups = {} if is_package else pyproject.get("dependency-groups", {})
-        project = project if is_package else {"name": "dependency-groups", "version": "0"}
-        write_toml(outline / "pyproject.toml", self._completed(local.path, project, groups))
-        return outline
+        self._names[local.path] = normal_name(project["name"])
+        return project
 
     def _expected_name(self, tree: Path) -> str:
         """Find the name in a setup.py that can only run among the cell's packages.
@@ -205,10 +209,10 @@ class Outlines:
 
         def redirected(value: Any) -> Any:
             if isinstance(value, dict) and "include-group" not in value:
-                return {key: redirected(own) for key, own in value.items()}
+                return {key: redirected(item) for key, item in value.items()}
             if isinstance(value, list):
                 seen.extend(entry for entry in value if isinstance(entry, str))
-                return [self.requirement(e) if isinstance(e, str) else e for e in value]
+                return [self._requirement(e) if isinstance(e, str) else e for e in value]
             return value
 
         table = redirected({"project": project, "dependency-groups": groups})
@@ -226,9 +230,9 @@ class Outlines:
         outline = self._outline(local, name)
         if outline not in self.trees:
             return f"{outline.as_uri()}{local.extras}"
-        return f"{self.names.get(local.path) or name}{local.extras} @ {outline.as_uri()}"
+        return f"{self._names.get(local.path) or name}{local.extras} @ {outline.as_uri()}"
 
-    def requirement(self, text: str) -> str:
+    def _requirement(self, text: str) -> str:
         """Return the requirement, with an outline in place of a folder that it names."""
         written, _, marker = (part.strip() for part in text.partition(";"))
         local, name = None, ""
@@ -247,7 +251,7 @@ class Outlines:
     def _requirement_file(self, name: str) -> Path:
         """Return a requirement file, or a copy with outlines if it or another names a folder."""
         recipe = self._recipe
-        if all(self.requirement(line) == line for line in recipe.lines_in_files):
+        if all(self._requirement(line) == line for line in recipe.lines_in_files):
             return Path(name)
         for file, text in recipe.file_texts:
             lines, folder = [], (self._root / file).parent
@@ -258,14 +262,14 @@ class Outlines:
                     line = f"-{include[0]} {sources.digest(other)}.txt"
                 elif links and not is_url(links[1]) and (folder / links[1]).is_dir():
                     line = f"-f {(folder / links[1]).as_uri()}"
-                lines.append(self.requirement(line))
+                lines.append(self._requirement(line))
             copy = self.folder / f"{sources.digest(file)}.txt"
             copy.write_text("\n".join(lines), encoding="utf-8")
         return self.folder / f"{sources.digest(files.relative(self._root / name, self._root))}.txt"
 
     def resolving_input(self, recipe: Recipe) -> tuple[list[Path], list[str], str]:
         """Return uv's requirement files, its other arguments, and constraints for its input."""
-        lines = [*map(self._line, recipe.local), *map(self.requirement, recipe.specifiers)]
+        lines = [*map(self._line, recipe.local), *map(self._requirement, recipe.specifiers)]
         listing = self.folder / "requirements.in"
         listing.write_text("\n".join(lines), encoding="utf-8")
         args = [f"--resolution={recipe.resolution}"] if recipe.resolution else []
@@ -275,7 +279,7 @@ class Outlines:
             args.append(f"--group={outline / 'pyproject.toml'}:{group}")
         listings = [listing, *map(self._requirement_file, recipe.requirement_files)]
         listings += self._sources_of_names(recipe)
-        constraints = [*map(self.requirement, recipe.constraints), *self._members(recipe)]
+        constraints = [*map(self._requirement, recipe.constraints), *self._members(recipe)]
         constraints += self._pins
         # uv splits a constraint file's path at spaces, so these go by standard input.
         if recipe.exact and self._uv.get("override-dependencies"):  # which the pins then narrow
@@ -283,10 +287,8 @@ class Outlines:
         return listings, args + ["--constraint=-"] * bool(constraints), "\n".join(constraints)
 
     def _sources_of_names(self, recipe: Recipe) -> list[Path]:
-        """Ask again for the cell's bare names that have a source, in a file that can hold one."""
-        tables = (uv_table(folder) for folder in (workspace_of(self._root)[0], self._root))
-        names = {normal_name(name) for table in tables for name in table.get("sources", {})}
-        names -= placed_by_hand(recipe)
+        """Repeat the requirements that have a uv source in a pyproject.toml, where it applies."""
+        names = workspace.uv_sources(self._root).keys() - workspace.placed_by_hand(recipe)
         texts = (*recipe.specifiers, *recipe.required_lines)
         if not (wanted := [text for text in texts if requirement_name(text) in names]):
             return []
@@ -296,19 +298,20 @@ class Outlines:
 
     def _members(self, recipe: Recipe) -> list[str]:
         """Return constraints by which a member comes from its folder, whoever asks for it."""
-        below, placed = recipe.below, placed_by_hand(recipe)
-        return [
-            f"{name}=={below.versions[name]}"
-            if below
-            and below.has_from(name, tree)
-            and not any(tree == own.path for own in self.trees.values())
-            else f"{name} @ {self._outline(Local(tree, editable=True), name).as_uri()}"
-            for name, tree in members_of(self._root).items()
-            if name not in placed
-        ]
+        below, placed, constraints = recipe.below, workspace.placed_by_hand(recipe), []
+        for name, tree in workspace.members_of(self._root).items():
+            if name in placed:
+                continue
+            is_outlined = any(tree == local.path for local in self.trees.values())
+            if below and below.has_from(name, tree) and not is_outlined:
+                constraints.append(f"{name}=={below.versions[name]}")
+            else:
+                outline = self._outline(Local(tree, editable=True), name)
+                constraints.append(f"{name} @ {outline.as_uri()}")
+        return constraints
 
     def lock(self, lock: Table, beside: Path) -> Table:
-        """Return a pylock.toml that holds from anywhere, with outlines for its folders."""
+        """Make the paths in a pylock.toml absolute, and put outlines in place of its folders."""
         packages = lock.get("packages", [])
         for package in packages:
             parts = (package.get(key) for key in ("sdist", "archive", "directory", "vcs"))
@@ -322,7 +325,7 @@ class Outlines:
 
     def under_test(self) -> list[str]:
         """Return a requirement for each local package that a lock leaves out."""
-        return [*map(self._line, (*self._recipe.local, *self._recipe.local_in_files))]
+        return [*map(self._line, self._recipe.all_local)]
 
     def in_real_terms(self, text: str) -> str:
         """Return a message of uv's with each tree in place of its outline."""

@@ -7,36 +7,28 @@ does say which versions make up a release, and most libraries have version numbe
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from orchestrator import files
-from orchestrator.environments.spec.recipe import (
-    RUN_PARALLEL,
-    Recipe,
-    index_arguments,
-    normal_name,
-    requirement_name,
-)
+from orchestrator.environments.spec.recipe import RUN_PARALLEL, Recipe, index_arguments
+from orchestrator.environments.spec.requirement_files import normal_name, requirement_name
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
-
-if TYPE_CHECKING:
-    from packaging.version import Version
 
 # Where cuda-toolkit cannot be fetched, at least these are known to carry its number.
 _NUMBERED_ALIKE = ("cuda-nvrtc", "cuda-runtime", "cuda-nvcc", "nvjitlink", "nvfatbin", "nvvm")
 
 
 def _series_in(release: str, resolution: str, recipe: Recipe, tools: Tools) -> dict[str, Version]:
-    import importlib.metadata
-    import tempfile
-
-    from packaging.requirements import Requirement
-    from packaging.version import Version
-
+    """Return each library's major and minor in the "lowest" or "highest" patch of a release."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as scratch:
         command = ["pip", "install", "--no-deps", f"--python={sys.executable}"]
         command += [f"--target={scratch}", f"--resolution={resolution}", *index_arguments(recipe)]
@@ -71,15 +63,16 @@ def library_ranges(recipe: Recipe, tools: Tools) -> dict[str, str]:
 
 
 def holding(recipe: Recipe, tools: Tools, resolve: Callable[[Recipe], object]) -> None:
-    """Call `resolve` with our own bounds, but for those that the cell's packages rule out.
+    """Call `resolve` with our own bounds, and again without each that a conflict names.
 
-    They are on NVIDIA's libraries, and on pytest-run-parallel, which only copies depend on.
+    The bounds are on NVIDIA's libraries, and on pytest-run-parallel, which only copies depend on.
     """
     ranges = {} if recipe.lock or recipe.exact else library_ranges(recipe, tools)
     while True:
         held = (name + allowed for name, allowed in ranges.items())
         try:
             resolve(recipe._replace(constraints=(*recipe.constraints, *held)))
+            return
         except CannotRun as error:
             named = set(re.findall(r"\w+(?:-\w+)+", str(error)))
             plugin = requirement_name(RUN_PARALLEL)
@@ -92,15 +85,12 @@ def holding(recipe: Recipe, tools: Tools, resolve: Callable[[Recipe], object]) -
                 recipe = recipe._replace(specifiers=(*others, plugin))
             else:
                 raise
-        else:
-            return
 
 
 def differences(recipe: Recipe, tools: Tools, packages: Mapping[str, str]) -> list[str]:
+    """Return a notice for each installed library that is not from the cell's CUDA minor."""
     if not any(name.startswith("nvidia-") for name in packages):
         return []
-    from packaging.specifiers import SpecifierSet
-
     return [
         f"{name} is {packages[name]}, which is not from CUDA {recipe.cuda_minor}: that has "
         f"{allowed}, but the cell's packages or its lock ask for another"

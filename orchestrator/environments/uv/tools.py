@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.environments.spec.urls import without_credentials
-from orchestrator.environments.spec.uv_settings import UvSettings, uv_for
+from orchestrator.environments.spec.uv_settings import UvSettings
 from orchestrator.environments.spec.uv_settings import uv_path as uv_path
 from orchestrator.errors import CannotRun
 
@@ -66,5 +66,5 @@ class Tools(NamedTuple):
         stdin: str = "",
         env: Mapping[str, str] | None = None,
     ) -> str:
-        program = uv_for(UvSettings.read(self.root, {**os.environ, **(env or {})}))
+        program = UvSettings.read(self.root, {**os.environ, **(env or {})}).program
         return self.run([program, "--color", "never", *args], purpose, stdin=stdin, env=env)
