@@ -1,9 +1,20 @@
+import contextlib
 import os
 import shutil
 import subprocess
 
+import psutil
 import pytest
-from harness import CELL, FREE_THREADED, ORCHESTRATOR, PASSING, PYTHON, exhaustive, posix_only
+from harness import (
+    CELL,
+    FREE_THREADED,
+    ORCHESTRATOR,
+    PASSING,
+    PYTHON,
+    exhaustive,
+    posix_only,
+    wait_for,
+)
 from packages import pyproject, serving, wheel
 
 BUILDING = ": building its environment"  # not the line of a slow run, which is "still building"
@@ -275,3 +286,29 @@ def test_cells_share_the_bytecode_of_the_same_files_and_keep_their_own_paths(own
         for pattern in ("pygments/lexers/ada.py", "pygments/lexers/__pycache__/ada.*.pyc")
     )
     assert os.path.samefile(*compiled) == os.path.samefile(*sources)
+
+
+@posix_only
+def test_a_backend_ends_with_a_run_that_is_stopped(own_project, tmp_path):
+    project, note = own_project, tmp_path / "pid"
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    project.write("pyproject.toml", system)
+    project.write(
+        "backend.py",
+        f"""
+        import os, pathlib, time
+        def build_wheel(*args, **options):
+            pathlib.Path({str(note)!r}).write_text(str(os.getpid()))
+            time.sleep(120)
+        """,
+    )
+    project.matrix('package = "wheel"')
+    run, out = project.start()
+    backend = psutil.Process(int(wait_for(lambda: note.exists() and note.read_text())))
+    try:
+        run.terminate()
+        project.finish(run, out)
+        assert not backend.is_running() or backend.status() == psutil.STATUS_ZOMBIE
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            backend.kill()

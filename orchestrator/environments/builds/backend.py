@@ -165,8 +165,8 @@ class Backend:
             files.write_json(folder / _READY, ready)
 
     def _variables(self, flags: str) -> dict[str, str]:
-        uv = self._spec.uv
-        environ = {**uv.environ, **(uv.for_package("extra-build-variables", self._name) or {})}
+        environ = self._spec.recipe.build_environ(self._tools.environ)
+        environ |= self._spec.uv.for_package("extra-build-variables", self._name) or {}
         if not self.local.editable:
             environ = {name: environ[name] for name in environ if name not in git.OWN_VARIABLES}
             environ["GIT_CEILING_DIRECTORIES"] = str(self.folder)

@@ -185,7 +185,7 @@ def scratch_builder(recipe: Recipe, tools: Tools) -> Iterator[Builder]:
 
     is_here = recipe.interpreter and locate(recipe.interpreter, tools.root)
     python = interpreters.obtain(recipe.python, tools, recipe.interpreter if is_here else None)
-    uv = UvSettings.read(tools.root, {**os.environ, **recipe.build_env})
+    uv = UvSettings.read(tools.root, recipe.build_environ(os.environ))
     with tempfile.TemporaryDirectory(dir=files.state_folder(tools.root)) as scratch:
         spec = spec_of(recipe._replace(lock=None), uv, Path(scratch))
         installer = Installer(spec, Path(scratch), tools)

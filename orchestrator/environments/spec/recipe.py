@@ -85,6 +85,10 @@ class Recipe(NamedTuple):
     def refreshed(self) -> set[str]:
         return set(map(normal_name, self.refresh))
 
+    def build_environ(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return `environ` as a build sees it: with `below` activated, and `build-env` on top."""
+        return {**(self.below.activate(environ) if self.below else environ), **self.build_env}
+
 
 def as_local(text: str, root: Path) -> Local | None:
     """Return the folder or archive that a requirement names by its path, if it does."""

@@ -115,10 +115,9 @@ class Store:
         self._failed: dict[Path, CannotRun] = {}
 
     def spec(self, recipe: Recipe) -> EnvironmentSpec:
-        environ = recipe.below.activate(os.environ) if recipe.below else os.environ
         key = repr((recipe.build_env, recipe.below and recipe.below.changes))
         if key not in self._uv_settings:
-            self._uv_settings[key] = UvSettings.read(self.root, {**environ, **recipe.build_env})
+            self._uv_settings[key] = UvSettings.read(self.root, recipe.build_environ(os.environ))
         return spec_of(recipe, self._uv_settings[key], self.folder)
 
     def _last_built(self, cell_id: str) -> Path:

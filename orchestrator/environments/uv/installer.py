@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -129,6 +128,6 @@ class Installer(NamedTuple):
 
     def _without_the_cells_variables(self) -> Tools:
         """Return tools that see `build-env`, and none of uv's constraints and overrides."""
-        environ = {**os.environ, **build_variables(self.spec.recipe, self.tools.root)}
+        environ = {**self.tools.environ, **build_variables(self.spec.recipe, self.tools.root)}
         kept = environ.keys() - _VARIABLES_NOT_FOR_BUILDS
         return self.tools._replace(environ={name: environ[name] for name in kept})

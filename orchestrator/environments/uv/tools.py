@@ -25,7 +25,7 @@ class Tools(NamedTuple):
     root: Path
     say: Callable[[str], None]
     may_download_python: bool = True
-    environ: Mapping[str, str] | None = None
+    environ: Mapping[str, str] = os.environ  # a run adds the mark by which it ends its builds
 
     def run(
         self,
@@ -41,7 +41,7 @@ class Tools(NamedTuple):
             done = subprocess.run(
                 command,
                 cwd=self.root,
-                env={**(self.environ or os.environ), **(env or {})},
+                env={**self.environ, **(env or {})},
                 input=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT if merged else subprocess.PIPE,
