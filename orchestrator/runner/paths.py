@@ -14,8 +14,7 @@ from orchestrator import files
 from orchestrator.matrix.model import Cell
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.unpatched import read_file
-from orchestrator.runner.core.planning import routing
-from orchestrator.runner.core.planning.plan import Survey
+from orchestrator.runner.core.planning.plan import Survey, candidates
 from orchestrator.runner.job import Job
 
 _MOST_FOLDERS, _MOST_FILES = 200, 1000
@@ -48,7 +47,7 @@ def survey(job: Job, root: Path) -> Survey:
     found = {path for top in entries for path in (_files_below(top) if top.is_dir() else [top])}
     conftests = {path for path in found if path.name == "conftest.py"}
     modules = itertools.islice(found - conftests, _MOST_FILES)
-    groups = Counter(routing.candidates(cell, files.relative(path, root))[-1] for path in modules)
+    groups = Counter(candidates(cell, files.relative(path, root))[-1] for path in modules)
     above = {folder for top in entries for folder in top.parents if folder.is_relative_to(root)}
     conftests.update(folder / "conftest.py" for folder in above)
     return Survey(groups, any(_SESSION_HOOK.search(read_file(str(path))) for path in conftests))

@@ -10,8 +10,7 @@ from orchestrator.matrix.model import make_cell
 from orchestrator.record.builder import Builder
 from orchestrator.runner.core import actions, events
 from orchestrator.runner.core.history import History, ModuleTime
-from orchestrator.runner.core.planning.plan import CellPlan, Survey
-from orchestrator.runner.core.planning.routing import candidates
+from orchestrator.runner.core.planning.plan import CellPlan, Survey, candidates
 from orchestrator.runner.core.state import RunState, drive
 from orchestrator.runner.job import Job, Options
 

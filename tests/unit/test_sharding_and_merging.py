@@ -8,7 +8,7 @@ from orchestrator.errors import UsageError
 from orchestrator.record.merge import Expected, merge
 from orchestrator.record.types import FAILING, OUTCOMES
 from orchestrator.record.verdicts import deciding
-from orchestrator.runner.core.shards import split
+from orchestrator.runner.core.planning.selection import split
 
 modules = st.dictionaries(st.text(min_size=1, max_size=4), st.floats(0, 100), max_size=30)
 counts = st.integers(1, 6)

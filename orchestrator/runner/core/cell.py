@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping
+from typing import get_args
 
 from orchestrator.protocol.ids import module_of
 from orchestrator.protocol.messages import (
@@ -14,25 +15,44 @@ from orchestrator.protocol.messages import (
     PytestOptions,
     SuiteNeeds,
     WorkerEvent,
+    WorkerLimit,
     unreachable,
 )
 from orchestrator.protocol.outcomes import FAILING, Result
 from orchestrator.record.types import Cell
 from orchestrator.runner.core.actions import Outbox, Role, ShowResult, StartWorker
-from orchestrator.runner.core.admission import Admission
 from orchestrator.runner.core.blame import Blame
 from orchestrator.runner.core.events import WorkerExited
 from orchestrator.runner.core.history import History
 from orchestrator.runner.core.lead import Lead
-from orchestrator.runner.core.planning import routing
-from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.planning.plan import CellPlan, candidates
 from orchestrator.runner.core.scheduling.assignment import Assignment, Batch, Dismissal, Import
-from orchestrator.runner.core.scheduling.crew import Crew
-from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.crew import Crew, Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.work import CellWork
 from orchestrator.runner.core.worker import Worker
 from orchestrator.runner.job import Options, Progress
+
+
+class Admission:
+    """Learns of a limit from the first worker to meet it, when others may have started already."""
+
+    def __init__(self) -> None:
+        self.limit: WorkerLimit = "none"
+        self._started_within: set[str] = set()  # workers that started once the limit was known
+        self._kept: dict[str, str] = {}  # of those that started before: one for each scope
+
+    def note_start(self, worker: str) -> None:
+        if self.limit != "none":
+            self._started_within.add(worker)
+
+    def admit(self, worker: str, group: str, limit: WorkerLimit) -> bool:
+        """Take a worker's word for a limit, and say whether that worker may stay."""
+        limits = get_args(WorkerLimit)
+        if limits.index(limit) > limits.index(self.limit):
+            self.limit, self._started_within, self._kept = limit, set(), {}
+        scope = group if self.limit == "one-per-group" else ""
+        return worker in self._started_within or self._kept.setdefault(scope, worker) == worker
 
 
 class CellPhase(enum.Enum):
@@ -291,7 +311,7 @@ class CellRun:
         planned = self._work.collected(own, event, worker.has_all_tests)
         is_foreign = (
             not (worker.has_all_tests or own in tests.values())
-            and routing.candidates(self.cell, module)[-1] != own
+            and candidates(self.cell, module)[-1] != own
         )
         assignment = self._assignments[worker]
         if not assignment.has_imported:

@@ -25,7 +25,7 @@ from orchestrator.runner.core.cell import CellPhase, CellRun
 from orchestrator.runner.core.history import History
 from orchestrator.runner.core.planning.plan import CellPlan
 from orchestrator.runner.core.scheduling.advice import advice
-from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.crew import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue
 from orchestrator.runner.core.scheduling.scheduler import Scheduler, StartRequest, workers_on_gpus
 from orchestrator.runner.core.worker import Worker

@@ -1,12 +1,15 @@
-"""What is known of a cell before its first worker starts."""
+"""What is known of a cell before its first worker starts, and what paths say about its groups."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.protocol.ids import module_of
+from orchestrator.matrix.model import Cell
+from orchestrator.protocol import selectors
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.runner.core.history import History
-from orchestrator.runner.core.planning import routing
 from orchestrator.runner.job import Job
 
 _MOST_NAMES_LOOKED_AT = 50
@@ -58,8 +61,55 @@ class CellPlan(NamedTuple):
         job = self.job
         named = [module_of(word) for word in (*job.pytest_args, *(job.only or ()))]
         modules = (name for name in named[:_MOST_NAMES_LOOKED_AT] if name.endswith(".py"))
-        likely = {routing.candidates(job.cell, module)[-1] for module in modules}
+        likely = {candidates(job.cell, module)[-1] for module in modules}
         likely.update(script.group for script in job.scripts)
         return max(
             reversed(groups), key=lambda name: (name in likely, not job.cell.group(name).exclusive)
         )
+
+
+def candidates(cell: Cell, module: str) -> list[str]:
+    """The groups that may have tests in a module. The last takes all that the others leave."""
+    names: list[str] = []
+    for group in cell.groups:
+        if group.is_catch_all or any(selectors.takes_whole(e, module) for e in group.paths):
+            return [*names, group.name]
+        if (
+            group.markers
+            or group.uses
+            or any(selectors.reaches(entry, module) for entry in group.paths)
+        ):
+            names.append(group.name)
+    return names
+
+
+def groups_below(cell: Cell, folder: str) -> list[str]:
+    return [
+        group.name
+        for group in cell.groups
+        if any(selectors.reaches(folder, module_of(entry)) for entry in group.paths)
+    ]
+
+
+def views(cell: Cell) -> dict[str, str]:
+    """For each group, the last of the groups that have the same `env`."""
+    groups = [group for group in cell.groups if not group.command]
+    return {own.name: [peer for peer in groups if peer.env == own.env][-1].name for own in groups}
+
+
+def importer(module: str, able: Sequence[str], history: History) -> str:
+    """The group that imports a module for all: the one with the most to do in it."""
+    return max(reversed(able), key=lambda name: history.seconds(name, module))
+
+
+def paths_without_tests(
+    cell: Cell, modules: Collection[str], collected: Mapping[str, Collection[str]]
+) -> Iterator[tuple[str, str]]:
+    """Each group's `paths` entries that match none of the modules, or none of their tests."""
+    for group in cell.groups:
+        for entry in group.paths:
+            reached = [module for module in modules if selectors.reaches(entry, module)]
+            can_tell = TestId.parse(entry).name and all(module in collected for module in reached)
+            ids = (test_id for module in reached for test_id in collected[module])
+            if not reached or (can_tell and not any(selectors.takes(entry, test) for test in ids)):
+                yield group.name, entry

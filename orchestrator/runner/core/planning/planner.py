@@ -9,12 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from orchestrator.protocol.ids import COMMANDS, command_id, module_of
-from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready
+from orchestrator.protocol.messages import Collected, CollectionError, Order, Ready, Stretch
 from orchestrator.protocol.outcomes import FAILING
 from orchestrator.record.events import SupervisorEvent
-from orchestrator.runner.core.planning import routing, sequences
 from orchestrator.runner.core.planning.inventory import Inventory
-from orchestrator.runner.core.planning.plan import CellPlan
+from orchestrator.runner.core.planning.plan import (
+    CellPlan,
+    candidates,
+    groups_below,
+    importer,
+    paths_without_tests,
+    views,
+)
 from orchestrator.runner.core.planning.selection import Selection
 from orchestrator.runner.core.scheduling.queue import Unit
 from orchestrator.runner.job import Options
@@ -32,7 +38,7 @@ class Planner:
         self._job, self._cell = plan.job, plan.job.cell
         self._note = note
         self.selection = Selection(plan.job, options, plan.history.failed)
-        self.inventory = Inventory(routing.views(self._cell), plan.running)
+        self.inventory = Inventory(views(self._cell), plan.running)
         self._views = {
             name: view for name, view in self.inventory.views.items() if name in plan.running
         }
@@ -78,7 +84,7 @@ class Planner:
         is_first, is_new = not self._seen, view not in self._seen
         self._seen.add(view)
         if is_first:
-            bonded = sequences.representatives(sequences.bonds(order).values() if order else ())
+            bonded = representatives(bonds(order).values() if order else ())
             if shard := self.selection.split(event["modules"], bonded):
                 self._note({"e": "set", "shards": [shard]})
         modules = list(filter(self.selection.is_in_this_shard, event["modules"]))
@@ -101,26 +107,25 @@ class Planner:
             )
         ]
 
-    def _imports(self, modules: list[str], views: set[str]) -> Work:
+    def _imports(self, modules: list[str], in_views: set[str]) -> Work:
         work: Work = []
         by_group: dict[str, list[str]] = {}
         for module in filter(self.selection.reaches_into, modules):
-            candidates = routing.candidates(self._cell, module)
-            selected = [name for name in candidates if name in self._job.groups]
+            selected = [name for name in candidates(self._cell, module) if name in self._job.groups]
             by_view: dict[str, list[str]] = {}
             for name in filter(self._views.__contains__, selected):
                 by_view.setdefault(self._views[name], []).append(name)
             if selected and not by_view:  # it stays as a reminder that there is no GPU
                 by_group.setdefault(selected[-1], []).append(module)
             for view, able in reversed(by_view.items()):
-                if view not in views or (module, view) in self._queued:
+                if view not in in_views or (module, view) in self._queued:
                     continue
                 self._queued.add((module, view))
-                importer = routing.importer(module, able, self._plan.history)
+                group = importer(module, able, self._plan.history)
                 if module not in self.inventory.tests:
-                    by_group.setdefault(importer, []).append(module)
+                    by_group.setdefault(group, []).append(module)
                 self.inventory.await_collection(module, view, able)
-                work.append((importer, Unit(module)))
+                work.append((group, Unit(module)))
         for name, owned in by_group.items():
             self._note({"e": "modules", "group": name, "modules": owned})
         return work
@@ -150,7 +155,7 @@ class Planner:
         return self._units_of(selected)
 
     def _warn_of_broken_bonds(self, order: Order, selected: Mapping[str, str]) -> None:
-        for name, tests in sequences.bonds(order).items():
+        for name, tests in bonds(order).items():
             groups = [self._cell.group(selected[test]) for test in tests if test in selected]
             if len({group.name for group in groups}) > 1:
                 self._notice(f"{name} are in different groups, which share no process")
@@ -163,7 +168,7 @@ class Planner:
         rest = dict(tests)
         for name, view in self._views.items():
             if order := self._orders.get(view):
-                for unit in sequences.units_of(order, name, tests, self.ignores_ties):
+                for unit in units_of(order, name, tests, self.ignores_ties):
                     work.append((name, unit))
                     for test_id in (test for step in unit.steps for test in step.tests or ()):
                         del rest[test_id]
@@ -188,14 +193,14 @@ class Planner:
         if not self._held_back or self.inventory.awaits_imports:
             return []
         tests, self._held_back = self._held_back, {}
-        order = sequences.order_of_ties(self.inventory.modules, tests, self._ties)
+        order = order_of_ties(self.inventory.modules, tests, self._ties)
         self._warn_of_broken_bonds(order, tests)
         if self.selection.is_a_shard:
             self._notice('an xdist_group may span shards; collect = "all" keeps it in one')
         return [
             (group, unit)
             for group in dict.fromkeys(tests.values())
-            for unit in sequences.units_of(order, group, tests, one_worker=False)
+            for unit in units_of(order, group, tests, one_worker=False)
         ]
 
     def again(self) -> Work:
@@ -211,30 +216,30 @@ class Planner:
         for error in errors:
             error = error.copy()
             path, is_syntax_error = module_of(error["id"]), error.pop("is_syntax_error", False)
-            candidates = routing.candidates(self._cell, path)
-            below = routing.groups_below(self._cell, path)
-            concerned = {*candidates, *below}.intersection(self._job.groups)
+            owners = candidates(self._cell, path)
+            below = groups_below(self._cell, path)
+            concerned = {*owners, *below}.intersection(self._job.groups)
             if not any(self._views.get(name, view) == view for name in concerned):
                 continue
             if not self.inventory.add_error(error["id"], error["outcome"] in FAILING):
                 continue
             # What belongs to a group that has no GPU here may need one even to be imported.
             is_excused = (
-                candidates[-1] in self._plan.without_gpu
+                owners[-1] in self._plan.without_gpu
                 and set(below).isdisjoint(self._plan.running)
                 and error["outcome"] == "error"
                 and not is_syntax_error
             )
             if is_excused:
                 error = {**error, "outcome": "not-run", "excused": True}
-            found.append((candidates[-1] if is_excused else finder, error))
+            found.append((owners[-1] if is_excused else finder, error))
         return found
 
     def report_names_without_tests(self, is_narrowed: bool) -> None:
         """Note each `paths` entry and each `--test` that has matched nothing."""
         is_explained = is_narrowed or self._job.pytest_args
         modules, tests = self.inventory.modules, self.inventory.tests
-        for group, entry in routing.paths_without_tests(self._cell, modules, tests):
+        for group, entry in paths_without_tests(self._cell, modules, tests):
             if not (is_explained and entry in self._plan.paths_on_disk):
                 self._notice(f"groups.{group}.paths: {entry} matches no test")
         if self._job.named and not self.selection.is_a_shard:
@@ -242,3 +247,65 @@ class Planner:
             for name in self.inventory.unknown_names(names):
                 message = f"--test: there is no test {name}"
                 self._note({"e": "problem", "kind": "usage", "message": message})
+
+
+def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: bool) -> list[Unit]:
+    """Cut a group's selected tests into units.
+
+    The tests of an `xdist_group` are one unit, at its first test, unless all share a worker anyway.
+    """
+    entries: list[tuple[bool, list[tuple[str, list[str]]]]] = []
+    places: dict[tuple[str, str], int] = {}
+    for stretch in order["stretches"]:
+        ids = [test_id for test_id in stretch["tests"] if selected.get(test_id) == group]
+        if not ids:
+            continue
+        module, tie = stretch["module"], "" if one_worker else stretch["tie"]
+        key = (tie, "" if tie else module)
+        is_overtaken = order["is_strict"] and not tie and places.get(key) != len(entries) - 1
+        if key not in places or is_overtaken:
+            places[key] = len(entries)
+            entries.append((bool(tie), []))
+        steps = entries[places[key]][1]
+        if steps and steps[-1][0] == module:
+            steps[-1][1].extend(ids)
+        else:
+            steps.append((module, ids))
+    return [
+        Unit.tied([Unit(*step) for step in steps]) if is_tied else Unit(*steps[0])
+        for is_tied, steps in entries
+    ]
+
+
+def order_of_ties(
+    modules: Iterable[str], tests: Mapping[str, str], ties: Mapping[str, str]
+) -> Order:
+    """Put tests that each have an `xdist_group` into the order of `modules`."""
+    places = {module: place for place, module in enumerate(modules)}
+    in_order = sorted(tests, key=lambda test: places.get(module_of(test), 0))
+    stretches = [
+        Stretch(module=module_of(test), tie=ties[test], tests={test: tests[test]})
+        for test in in_order
+    ]
+    return Order(stretches=stretches, is_strict=False, related=[])
+
+
+def bonds(order: Order) -> dict[str, list[str]]:
+    """The tests that belong in one process, under a name for users."""
+    found = {"tests that depend on each other": order["related"]} if order["related"] else {}
+    for stretch in order["stretches"]:
+        if stretch["tie"]:
+            name = f"the tests of xdist_group {stretch['tie']}"
+            found.setdefault(name, []).extend(stretch["tests"])
+    return found
+
+
+def representatives(bonded: Iterable[Iterable[str]]) -> dict[str, str]:
+    """For each module of these sets of tests, the first of the modules that it must stay with."""
+    clusters: list[set[str]] = []
+    for tests in bonded:
+        modules = set(map(module_of, tests))
+        touched = [cluster for cluster in clusters if cluster & modules]
+        clusters = [cluster for cluster in clusters if cluster not in touched]
+        clusters.append(modules.union(*touched))
+    return {module: min(cluster) for cluster in clusters for module in cluster}

@@ -1,15 +1,24 @@
-"""Which of a cell's tests this run is to run."""
+"""Which of a cell's tests this run is to run: its groups, its named tests and its shard.
+
+Shards are made of modules, because a module's name is known without an import, and is the same
+whatever the hash seed or a shuffling plugin does to the tests inside it.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import heapq
+import json
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.protocol import lookalikes
 from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import Shard
-from orchestrator.runner.core import shards
+from orchestrator.runner.core.history import History
 from orchestrator.runner.job import Job, Options
+
+_IMPORT_SECONDS = 0.01
 
 
 class Selection:
@@ -76,14 +85,12 @@ class Selection:
             return None
         index, count = self._options.shard
         seconds: dict[str, float] = {}
-        for module, time in shards.seconds_of(
-            self._options.timings or {}, self._job.cell.id
-        ).items():
+        for module, time in seconds_of(self._options.timings or {}, self._job.cell.id).items():
             first = stays_with.get(module, module)
             seconds[first] = seconds.get(first, 0) + time
-        dealt = shards.split((stays_with.get(name, name) for name in modules), count, seconds)
+        dealt = split((stays_with.get(name, name) for name in modules), count, seconds)
         self._shards = {module: dealt[stays_with.get(module, module)] for module in modules}
-        return Shard(index=index, count=count, split=shards.fingerprint(self._shards))
+        return Shard(index=index, count=count, split=fingerprint(self._shards))
 
     def is_in_this_shard(self, module: str) -> bool:
         if not self._options.shard:
@@ -96,3 +103,32 @@ class Selection:
         """Deal out work that stands outside the split, by its name alone."""
         index, count = self._options.shard or (1, 1)
         return zlib.crc32(ascii(name).encode()) % count == index - 1
+
+
+def split(modules: Iterable[str], count: int, seconds: Mapping[str, float]) -> dict[str, int]:
+    """Each module's shard, from 1: the longest first, each to the shard with the least so far."""
+    names = sorted(set(modules))
+    known = [seconds[name] for name in names if name in seconds]
+    usual = sum(known) / len(known) if known else 1
+    loads = [(0.0, index) for index in range(1, min(count, len(names)) + 1)]
+    shards = {}
+    for name in sorted(names, key=lambda name: -seconds.get(name, usual)):
+        load, shards[name] = loads[0]
+        heapq.heapreplace(loads, (load + seconds.get(name, usual) + _IMPORT_SECONDS, shards[name]))
+    return shards
+
+
+def fingerprint(assignment: Mapping[str, int]) -> str:
+    """A digest of a split, by which a merge tells whether shards fit together."""
+    return hashlib.sha256(json.dumps(assignment, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def seconds_of(timings: Mapping[str, History], cell_id: str) -> dict[str, float]:
+    """Return each module's time in a cell. A cell that is new gets the longest of any other."""
+    is_known = cell_id in timings and any(timings[cell_id].times.values())
+    longest: dict[str, float] = {}
+    for history in [timings[cell_id]] if is_known else timings.values():
+        for module in {module for modules in history.times.values() for module in modules}:
+            seconds = sum(history.seconds(group, module) for group in history.times)
+            longest[module] = max(seconds, longest.get(module, 0))
+    return dict(sorted(longest.items()))  # a sum in another order could round another way

@@ -4,14 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from orchestrator.runner.core.scheduling.assignment import Assignment
-from orchestrator.runner.core.scheduling.outlook import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue
 from orchestrator.runner.core.worker import Worker
 
 _LEAST_PATIENCE = 1.0  # seconds
 _STARTS_TO_STAY_IDLE = 4
+
+
+class Outlook(NamedTuple):
+    """A group's waiting work, and the workers that it has for it. The queue is only to be read."""
+
+    cell: str
+    queue: GroupQueue
+    seconds: float | None  # of work that waits
+    workers: int
+    staying: int  # workers that are not leaving
+    idle: int  # those of them that are starting, or have nothing to do
+    fresh: int  # those of them that have had no work yet
+    spares: int  # idle workers that it should have, to take over from those that it will lose
+    is_full: bool
+    is_overdue: bool  # its work has waited beside idle CPUs for longer than a start takes
+
+    @property
+    def seconds_each(self) -> float:
+        return (self.seconds or 0) / max(1, self.staying)
 
 
 class Crew:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.ids import module_of
 from orchestrator.runner.core.history import History
-from orchestrator.runner.core.scheduling.restarts import RestartPolicy
+from orchestrator.runner.core.scheduling.restarts import RestartPolicy, Turnover
 from orchestrator.runner.core.scheduling.shares import Shares
 from orchestrator.runner.core.scheduling.timing import Timing
-from orchestrator.runner.core.scheduling.turnover import Turnover
 
 _LONG_SHARE = 0.05  # of one worker's time, from which a test counts as long
 _TAKERS_OF_A_FILE = 4  # a guess, for `split = "test"`

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.runner.core.scheduling.outlook import Outlook
+from orchestrator.runner.core.scheduling.crew import Outlook
 from orchestrator.runner.core.scheduling.queue import GroupQueue
 
 CONTEXT_SECONDS = 0.22  # the driver makes one at a time, also when several workers ask at once
