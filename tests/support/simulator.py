@@ -163,6 +163,7 @@ class Simulation:
             case actions.StartWorker():
                 return self._start(action)
             case actions.Send():
+                assert action.worker in self._living
                 self._asking.remove(action.worker)
                 resumed = self._resume(action.worker, action.command)
                 self._at(self.time + self.machine.ask_seconds, resumed)

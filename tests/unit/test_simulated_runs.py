@@ -90,6 +90,12 @@ def test_a_lead_that_no_worker_needs_is_not_in_the_record():
     assert not run.history().had_lead
 
 
+def test_a_lead_may_die_while_it_waits_to_be_needed():
+    suite = Suite(modules(2), history=History(had_lead=True))
+    run = Simulation([suite], Machine(1, kills_at=(0.1, 0.35)))  # the first worker, then the lead
+    assert set(run.outcomes().values()) == {"passed"}
+
+
 def test_failures_in_one_module_cost_a_shared_suite_next_to_nothing():
     suite, going_on = (array_library(14, after_failure=after) for after in ("restart", "continue"))
     for _ in ("a first run", "with timings"):

@@ -512,8 +512,8 @@ class CellRun:
                     worker.answer(True)
 
     def _end_lead(self, process: Worker, failure: str = "", details: str = "") -> None:
-        if self._lead and self._lead.process is process:
-            self._release_unneeded_lead()
+        if self._lead and self._lead.process is process and not self._lead.is_needed:
+            self._lead = None
         if not self._lead or self._lead.process is not process:
             self._work.note({"e": "unused", "worker": process.name})
             return
