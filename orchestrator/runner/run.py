@@ -151,7 +151,6 @@ def _plan(
         paths_on_disk=paths_on_disk(cell, root),
         survey=Survey() if is_known or options.is_experiment else survey(job, root),
         setup_turn=turn,
-        inherited_variables=job.environment or os.environ,
     )
 
 

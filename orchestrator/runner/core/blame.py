@@ -34,9 +34,7 @@ class Blame(NamedTuple):
     tries: int  # for an import or a start: how many deaths to accept before giving up
 
 
-def blame(
-    doing: Doing, end: WorkerExited, timeout: str | None, failures: str, who: str = "a worker"
-) -> Blame:
+def blame(doing: Doing, end: WorkerExited, timeout: str | None, failures: str, who: str) -> Blame:
     """Blame a worker's abnormal end on what it was doing.
 
     `timeout` describes the limit that was passed; `failures` is what the test had reported.

@@ -1,37 +1,49 @@
-"""What a cell's lead must hear of the workers. It is the pytest that does the session's work."""
+"""A cell's lead: the pytest that runs the suite's session hooks, as xdist's controller would."""
 
 from __future__ import annotations
 
 from collections import deque
 
 from orchestrator.matrix.model import Group
-from orchestrator.protocol.messages import Join, LeadCommand, NodeDown, NodeUp
+from orchestrator.protocol.messages import Join, LeadCommand, NodeDown, NodeUp, WorkerEvent
 from orchestrator.runner.core.worker import Worker
 
 
 class Lead:
-    """Queues commands for the lead's process, and hands them over as that asks."""
+    """Knows whether a cell has a lead, and queues the commands that the lead's process asks for.
 
-    def __init__(self, finder: Group) -> None:
-        # With the variables, and the preloaded sanitizer, under which the conftest was imported.
-        self.group = finder._replace(name="lead", wrapper=(), gpus=0, threads=1, exclusive=False)
-        if finder.sanitizer not in ("thread", "address", "undefined"):
-            self.group = self.group._replace(sanitizer="none")
+    A process may be started on a guess. It then waits ahead of the suite's own code, until a
+    worker joins it or it is released.
+    """
+
+    def __init__(self) -> None:
+        self.group: Group | None = None  # that its process runs with; None while none is wanted
         self.process: Worker | None = None
-        self.is_needed = False  # until a worker joins, it waits ahead of the suite's own code
+        self.is_needed = False  # a worker has joined
         self.has_ended = False
         self._commands: deque[LeadCommand] = deque()
         self._joined: set[str] = set()
         self._preparing: str | None = None
         self._lost_a_worker = self._is_finishing = False
 
-    @property
-    def is_due(self) -> bool:
-        return self.process is None and not self.has_ended
+    def ask_for(self, finder: Group) -> None:
+        """Want a process with the variables and preloaded sanitizer of the group `finder`."""
+        if self.group is None:
+            is_preloaded = finder.sanitizer in ("thread", "address", "undefined")
+            group = finder._replace(name="lead", wrapper=(), gpus=0, threads=1, exclusive=False)
+            self.group = group if is_preloaded else group._replace(sanitizer="none")
+
+    def release_if_unneeded(self) -> None:
+        """Send away a process that was started on a guess, if no worker has joined it."""
+        if not self.is_needed:
+            _answer_join(self.process, False)
+            self.group = self.process = None
 
     def join(self, worker: Worker, event: Join) -> None:
+        self.ask_for(worker.group)
+        assert self.group
         self.is_needed = True
-        self.wake()
+        _answer_join(self.process, True)
         self._joined.add(worker.name)
         command = NodeUp(
             do="node-up",
@@ -42,17 +54,13 @@ class Lead:
         )
         self._tell(command)
 
-    def wake(self) -> None:
-        if self.process and self.process.is_joining:
-            self.process.answer(True)
-
-    def worker_ended(self, worker: Worker, death: str | None, failed_to_warm_up: bool) -> None:
+    def worker_ended(self, worker: Worker, failed_to_warm_up: bool) -> None:
         if worker.name in self._joined:
             command = NodeDown(do="node-down", worker=worker.name, retried=worker.retried)
             if failed_to_warm_up:
                 command["failed_to_warm_up"] = True
-            elif death:
-                command["death"], self._lost_a_worker = death, True
+            elif worker.death:
+                command["death"], self._lost_a_worker = worker.death, True
             self._tell(command)
 
     def finish(self, ran_everything: bool) -> None:
@@ -61,11 +69,28 @@ class Lead:
             self._is_finishing = True
             self._tell({"do": "finish", "whole": ran_everything and not self._lost_a_worker})
 
-    def asked(self) -> str | None:
-        """Answer the process's `ask`. Returns the worker that it has just prepared, if any."""
-        prepared, self._preparing = self._preparing, None
-        self._send_next()
-        return prepared
+    def hear(self, process: Worker, event: WorkerEvent) -> str | None:
+        """Answer a lead's process. Returns the worker that it has just prepared, if any."""
+        process.hear(event)
+        if process is not self.process:  # it has been released
+            _answer_join(process, False)
+        elif self.is_needed and event["e"] == "join":
+            _answer_join(process, True)
+        elif event["e"] == "ask":
+            prepared, self._preparing = self._preparing, None
+            self._send_next()
+            return prepared
+        return None
+
+    def process_ended(self, process: Worker) -> bool:
+        """Note the end of a lead's process. Returns whether workers relied on it."""
+        if process is not self.process:
+            return False
+        if self.is_needed:
+            self.has_ended = True
+        else:
+            self.group = self.process = None
+        return self.is_needed
 
     def _tell(self, command: LeadCommand) -> None:
         self._commands.append(command)
@@ -76,3 +101,8 @@ class Lead:
             command = self._commands.popleft()
             self._preparing = command["worker"] if command["do"] == "node-up" else None
             self.process.send(command)
+
+
+def _answer_join(process: Worker | None, yes: bool) -> None:
+    if process and process.is_joining:
+        process.answer(yes)

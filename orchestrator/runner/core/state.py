@@ -76,7 +76,7 @@ class RunState:
         match event:
             case events.WorkerSaid():
                 self._hear(self._workers[event.worker], event.event)
-                return self._outbox.take()  # the most frequent by far, so starts wait for a tick
+                return self._outbox.take()  # by far the most frequent event: starts wait for a tick
             case events.Tick():
                 self._tick(now)
             case events.EnvironmentReady():
@@ -216,7 +216,8 @@ class RunState:
         """Start at most one process: the shell's answer decides what may start after it."""
         self._blocked = None
         for run in self._open.values():
-            if lead := run.lead_to_start:  # it runs no test, so it takes no worker's place
+            lead = run.lead
+            if lead.group and not lead.process:  # it runs no test, so it takes no worker's place
                 has = "has" if lead.is_needed else "may have"
                 reason = f"the suite {has} work that belongs to its whole session"
                 self._start(run, GroupQueue(lead.group, History()), "lead", reason)
@@ -269,16 +270,14 @@ class RunState:
         options = next((run.pytest_options for run in runs if run.pytest_options), PytestOptions())
         if self._options.is_experiment:
             return Summary(options, {}, {})
-        queues = [
-            {group.queue.group.name: group.queue for group in run.outlooks(with_idle=True)}
-            for run in runs
-        ]
         changes = {
             cell["id"]: change
             for run, cell in zip(runs, cells, strict=True)
             if (change := run.history_change(cell))
         }
-        return Summary(options, advice(queues, cells, self._scheduler), changes)
+        return Summary(
+            options, advice([run.queues for run in runs], cells, self._scheduler), changes
+        )
 
 
 class Shell(Protocol):

@@ -20,7 +20,6 @@ from orchestrator.runner.core.actions import Note, Outbox
 from orchestrator.runner.core.history import History
 from orchestrator.runner.core.planning.plan import CellPlan
 from orchestrator.runner.core.planning.planner import Planner, Work
-from orchestrator.runner.core.scheduling.advice import FEWER_QUEUES
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.job import Options
 
@@ -36,9 +35,6 @@ class Tally:
         self._failures: Counter[str] = Counter()
         self._most_threads: dict[str, int] = {}  # by group, among the tests whose body ran
         self._sanitizer_missing: dict[str, str | None] = {}  # by group
-
-    def plan(self, tests: int) -> None:
-        self.planned += tests
 
     def count_failure(self) -> None:
         """Count a failure outside the planned tests, such as that of an import."""
@@ -73,30 +69,32 @@ class Tally:
 
 
 class CellWork:
-    """The tally, planner and queues of a cell. Only its `CellRun` holds it."""
+    """The tally, planner and queues of a cell. They are private to its `CellRun`."""
 
     def __init__(self, plan: CellPlan, options: Options, places: int, outbox: Outbox) -> None:
         self.plan = plan
         self.cell = plan.job.cell
         self.pytest_options: PytestOptions = {}
+        self.options = options
         self._job = plan.job
-        self._options = options
         self._places = places
         self._outbox = outbox
         self.tally = Tally()
         self.planner = Planner(plan, options, self.note)
+        self.inventory = self.planner.inventory
         history = History() if options.is_experiment else plan.history
         self.queues = {
             group.name: GroupQueue(
                 group,
                 history,
                 is_threaded=group.threads > 1 and self.cell.free_threaded and not group.command,
-                has_fewer_queues=FEWER_QUEUES in {*group.env, *plan.inherited_variables},
             )
             for group in map(self.cell.group, plan.running)
         }
         self.pytest_queues = [queue for queue in self.queues.values() if not queue.group.command]
-        self.round = self.sessions = 0
+        self.round = 0  # of `--repeat`
+        self.sessions = 0  # workers that have listed their modules
+        self._import_deaths: Counter[str] = Counter()
         self._was_cut_short = False
         self._is_narrowed = plan.job.only is not None
 
@@ -114,14 +112,17 @@ class CellWork:
         return any(queue.has_work for queue in self.queues.values())
 
     def may_get_work(self, queue: GroupQueue) -> bool:
-        return not queue.is_closed and self.planner.may_bring_tests_for(queue.group.name)
+        """Whether modules wait in a queue, or imports that are still to come may bring it tests."""
+        return queue.has_modules or (
+            not queue.is_closed and self.planner.may_bring_tests_for(queue.group.name)
+        )
 
     @property
     def ran_everything(self) -> bool:
         """Whether every test that pytest selected has been run."""
-        inventory, tally = self.planner.inventory, self.tally
+        inventory, tally = self.inventory, self.tally
         has_all_groups = inventory.views.keys() <= self.queues.keys()
-        is_part = self.planner.selection.is_by_name or self._options.shard or not has_all_groups
+        is_part = self.planner.selection.is_by_name or self.options.shard or not has_all_groups
         has_gaps = inventory.has_errors or tally.done < max(1, tally.planned)
         return not (is_part or has_gaps or any(queue.is_closed for queue in self.pytest_queues))
 
@@ -132,8 +133,9 @@ class CellWork:
 
     @property
     def saw_everything(self) -> bool:
+        """Whether the history may drop the tests that this run did not meet."""
         # A plugin's own option can leave tests out too, and their failures must not be forgotten.
-        is_chosen = self._is_narrowed or self._job.pytest_args or self._options.shard
+        is_chosen = self._is_narrowed or self._job.pytest_args or self.options.shard
         return not (is_chosen or self._was_cut_short or self.plan.without_gpu)
 
     def is_gone(self, test_id: str, group: str) -> bool:
@@ -142,7 +144,7 @@ class CellWork:
             return group not in self.cell.group_names
         is_anothers = group in self.cell.group_names and group not in self._job.groups
         can_tell = self.sessions > 0 and not (self._job.pytest_args or self._was_cut_short)
-        return can_tell and not is_anothers and self.planner.inventory.lacks(test_id)
+        return can_tell and not is_anothers and self.inventory.lacks(test_id)
 
     def expect_work(self, likely_modules: Mapping[str, int]) -> None:
         """Let the groups that likely have tests start workers before the modules are known."""
@@ -151,8 +153,8 @@ class CellWork:
             self._queue_scripts()
         if not (self.pytest_queues and job.pytest_args):
             self._queue(self.planner.commands())
-        shard_count = self._options.shard[1] if self._options.shard else 1
-        views = {self.planner.inventory.views[queue.group.name] for queue in self.pytest_queues}
+        shard_count = self.options.shard[1] if self.options.shard else 1
+        views = {self.inventory.views[queue.group.name] for queue in self.pytest_queues}
         # The first list of modules is the one that is split, so in all shards it is the scout's.
         for queue in self.pytest_queues if shard_count == 1 or len(views) == 1 else ():
             timed = 0 if self._is_narrowed or job.pytest_args else len(queue.timing.past)
@@ -165,6 +167,7 @@ class CellWork:
         self._ensure_scout()
 
     def _ensure_scout(self) -> None:
+        """Have some group start a worker to list the modules, if none has or is about to."""
         queues = [queue for queue in self.pytest_queues if not queue.is_closed]
         if queues and not (self.sessions or any(queue.awaits_discovery for queue in queues)):
             scout = self.plan.scout_among([queue.group.name for queue in queues])
@@ -172,7 +175,7 @@ class CellWork:
 
     def begin_next_round(self) -> bool:
         """Queue all tests again for `--repeat`, whose rounds each have fresh workers."""
-        if self._was_cut_short or self.round + 1 >= self._options.repeat:
+        if self._was_cut_short or self.round + 1 >= self.options.repeat:
             return False
         self.round += 1
         self.tally.begin_round()
@@ -190,13 +193,13 @@ class CellWork:
             queue = self.queues.get(group)
             if queue is None or queue.is_closed:
                 if unit.tests is None:
-                    self.planner.inventory.stop_awaiting_group(unit.module, group)
+                    self.inventory.stop_awaiting_group(unit.module, group)
             elif unit.tests is None:
                 queue.add(unit)
             elif not self.pytest_options.get("collectonly"):
                 for module, tests, _ in unit.steps:
                     queue.timing.note_collected(module, len(tests or ()))
-                    self.tally.plan(len(tests or ()))
+                    self.tally.planned += len(tests or ())
                 if queue.group.command:
                     queue.add_script([unit])
                 elif group == keep and unit.then is None:
@@ -217,7 +220,7 @@ class CellWork:
             if self.planner.keeps_order(queue.group.name):
                 continue
             is_failed_first = self.pytest_options.get("failedfirst")
-            if self._options.workers != 1:
+            if self.options.workers != 1:
                 queue.put_longest_first({} if is_failed_first else history.long, self._places)
             if is_failed_first:
                 queue.sort(lambda module: module not in failed_before)
@@ -228,14 +231,14 @@ class CellWork:
         for group, steps in self._job.scripts:
             for module, ids in steps:
                 self.note({"e": "planned", "module": module, "tests": dict.fromkeys(ids, group)})
-                self.tally.plan(len(ids))
+                self.tally.planned += len(ids)
             if group in self.queues and steps:
                 self.queues[group].add_script(Unit(*step) for step in steps)
 
     def abandon(self, queue: GroupQueue) -> None:
         """Give up on a group whose workers cannot start. What waits for them stays `not-run`."""
         for module in queue.close():
-            self.planner.inventory.stop_awaiting_group(module, queue.group.name)
+            self.inventory.stop_awaiting_group(module, queue.group.name)
         self._release_ties()
         self._ensure_scout()
 
@@ -247,18 +250,19 @@ class CellWork:
         self.note({"e": "result", "id": test_id, "group": group, "last": ran, **result})
 
     def discovered(self, finder: str, event: Ready) -> None:
+        """Queue the modules that a worker of the group `finder` has listed as it started."""
         planner, is_first = self.planner, not self.sessions
         self.sessions += 1
-        planner.inventory.add_modules(event["modules"])
+        self.inventory.add_modules(event["modules"])
         if is_first:
             self._take_pytest_options(event["options"])
             self._queue_scripts()
             if self._job.pytest_args and not event["options"]["narrowed"]:
                 self._queue(planner.commands())
-        views = planner.inventory.views
+        views = self.inventory.views
         for queue in self.pytest_queues:
             if is_first or views[queue.group.name] == views[finder]:
-                queue.stop_expecting()
+                queue.awaits_discovery = False
         if work := planner.discovered(finder, event):
             self._queue(work)
             self._sort_queues()
@@ -269,9 +273,9 @@ class CellWork:
         self._record_errors(finder, event["errors"])
 
     def _take_pytest_options(self, options: PytestOptions) -> None:
-        self.pytest_options = {} if self._options.is_experiment else options
+        self.pytest_options = {} if self.options.is_experiment else options
         failed, selection = self.plan.history.failed, self.planner.selection
-        failed_here = any(module_of(test) in self.planner.inventory.modules for test in failed)
+        failed_here = any(module_of(test) in self.inventory.modules for test in failed)
         if self.pytest_options.get("lf") and failed_here and not selection.is_by_name:
             selection.narrow_to(failed)
         if options["narrowed"] or selection.is_by_name:
@@ -293,11 +297,12 @@ class CellWork:
 
     def import_died(self, module: str, tries: int) -> bool:
         """Count a death in an import. Returns whether another worker should try the module."""
-        deaths = self.planner.inventory.count_import_death(module)
+        self._import_deaths[module] += 1
+        deaths = self._import_deaths[module]
         if deaths == 1:
             self.tally.count_failure()
         if deaths >= tries:
-            self.planner.inventory.give_up_on(module)
+            self.inventory.give_up_on(module)
             self._release_ties()
         return deaths < tries
 
@@ -321,7 +326,7 @@ class CellWork:
                     f"{len(queue.once)} tests of group {queue.group.name} each cost a fresh "
                     "worker, to run once in; the marker thread_unsafe saves that"
                 )
-        if self.sessions and not (self._was_cut_short or self._options.is_experiment):
+        if self.sessions and not (self._was_cut_short or self.options.is_experiment):
             self.planner.report_names_without_tests(self._is_narrowed)
             for message in self.tally.missing_sanitizers():
                 self.problem(message)

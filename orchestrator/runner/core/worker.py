@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from orchestrator.protocol.messages import Begin, Command, WorkerEvent, unreachable
 from orchestrator.protocol.outcomes import ProblemKind, Result
@@ -30,19 +29,11 @@ _NOTHING = Begin(e="begin", activity="start-up", subject="", log=0)
 class _Phase(enum.Enum):
     BUSY = enum.auto()
     WAITING = enum.auto()  # for a command
-    JOINING = enum.auto()  # waiting for its cell's lead, or as that for its first worker
+    JOINING = enum.auto()  # a worker waits for its cell's lead, or the lead for its first worker
     LEAVING = enum.auto()
     DONE = enum.auto()  # pytest has returned, and the process is yet to end
     TIMED_OUT = enum.auto()
     INTERRUPTED = enum.auto()  # whatever it was doing is not to blame
-
-
-class Ending(NamedTuple):
-    """What a worker's exit comes to."""
-
-    death: str | None  # how it ended, unless that was in good order
-    blame: Blame | None
-    subject: str  # the module or the test that it had last begun
 
 
 class Worker:
@@ -59,6 +50,7 @@ class Worker:
         self.retried: list[str] = []  # pytest's ids of its failures that get another attempt
         self.has_all_tests = False
         self.is_spoilt = False  # by copies that were stopped halfway
+        self.death: str | None = None  # how it ended, unless that was in good order
         self._outbox = outbox
         self._phase = _Phase.BUSY
         self._launched = self._since = outbox.now
@@ -95,8 +87,13 @@ class Worker:
 
     @property
     def seconds_on_this(self) -> float:
-        """Seconds since it began what it is doing."""
+        """Seconds since the worker began what it is doing."""
         return self._outbox.now - self._since
+
+    @property
+    def subject(self) -> str:
+        """The module or the test that it has last begun."""
+        return self._begun["subject"]
 
     def _now_doing(self, doing: Doing) -> None:
         self._doing, self._since = doing, self._outbox.now
@@ -150,11 +147,9 @@ class Worker:
             case "late":
                 self.red_results += 1
             case "retire":
-                self._leave(event["reason"])
-                self._exit = event["reason"]
+                self._leave(event["reason"], exit=event["reason"])
             case "abort":
-                self._leave(event["message"])
-                self._exit = event["message"]
+                self._leave(event["message"], exit=event["message"])
                 self._now_doing("idle")
             case "done":
                 self._advance(_Phase.DONE)
@@ -181,10 +176,10 @@ class Worker:
     def dismiss(self, reason: str, exit: str = "finished") -> None:
         """Answer an `ask` with the order to end. `exit` is the record's word for that end."""
         self.send({"do": "exit"})
-        self._leave(reason)
-        self._exit = exit
+        self._leave(reason, exit)
 
-    def _leave(self, reason: str) -> None:
+    def _leave(self, reason: str, exit: str) -> None:
+        self._exit = exit
         self._advance(_Phase.LEAVING)
         self._outbox.add(Explain(self.name, f"leaves: {reason}"))
 
@@ -231,27 +226,28 @@ class Worker:
             result["shared_fixtures"] = self._begun["shared_fixtures"]
         return result
 
-    def exited(self, end: WorkerExited) -> Ending:
+    def exited(self, end: WorkerExited) -> Blame | None:
         """Note the exit in the record, and say what is to blame for it."""
         is_orderly = self._phase is _Phase.DONE and end.status.kind == "success"
-        timeout = death = blamed = None
+        timeout = None
         if self._phase is _Phase.TIMED_OUT:
             timeout = f"timed out after {self._limit_passed:g} s"
         if not is_orderly:
-            death = "interrupted" if self.is_interrupted else timeout or end.status.text
-        who = "the lead" if self.role == "lead" else "a worker"
-        exit = death or self._exit
+            self.death = "interrupted" if self.is_interrupted else timeout or end.status.text
+        exit = self.death or self._exit
         self._outbox.add(Explain(self.name, f"ended: {exit}"))
         if end.strays:
             self._note({"e": "worker", "worker": self.name, "strays": list(end.strays)})
         self._note({"e": "worker", "worker": self.name, "ended": self._outbox.now, "exit": exit})
         if end.report and (self.is_interrupted or not self.is_in_a_test):
             self.note_problem(end.report.outside_any_test, end.report.text)
-        if end.strays and not self.is_interrupted:
+        if self.is_interrupted:
+            return None
+        if end.strays:
             self._note({"e": "notice", "message": left_behind(f"worker {self.name}", end.strays)})
-        if death and not self.is_interrupted:
-            if self.role == "command":
-                blamed = Blame("test", judge_command(end, timeout), tries=1)
-            else:
-                blamed = blame(self._doing, end, timeout, self._failures_of_test, who)
-        return Ending(death, blamed, self._begun["subject"])
+        if is_orderly:
+            return None
+        if self.role == "command":
+            return Blame("test", judge_command(end, timeout), tries=1)
+        who = "the lead" if self.role == "lead" else "a worker"
+        return blame(self._doing, end, timeout, self._failures_of_test, who)

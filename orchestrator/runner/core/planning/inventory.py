@@ -24,7 +24,6 @@ class Inventory:
         self._awaited: dict[tuple[str, str], Sequence[str]] = {}  # module and view -> groups
         self._open_chances: Counter[str] = Counter()  # by group: modules that may hold its tests
         self._errors: dict[str, bool] = {}  # False for what only skipped itself
-        self._import_deaths: Counter[str] = Counter()
 
     def add_modules(self, modules: Iterable[str]) -> None:
         self.modules.update(dict.fromkeys(modules))
@@ -98,10 +97,6 @@ class Inventory:
             self._errors[node_id] = is_failure
         self.has_errors |= is_failure
         return is_news
-
-    def count_import_death(self, module: str) -> int:
-        self._import_deaths[module] += 1
-        return self._import_deaths[module]
 
     def give_up_on(self, module: str) -> None:
         self.broken.append(module)

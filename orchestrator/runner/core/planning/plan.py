@@ -32,7 +32,6 @@ class CellPlan(NamedTuple):
     paths_on_disk: Collection[str] = ()  # of its groups' `paths`
     survey: Survey = Survey()
     setup_turn: str | None = None  # cells with the same turn share one run of `[[setup]]`
-    inherited_variables: Collection[str] = ()  # the names of the caller's
 
     @property
     def running(self) -> list[str]:

@@ -84,8 +84,8 @@ class Planner:
         is_first, is_new = not self._seen, view not in self._seen
         self._seen.add(view)
         if is_first:
-            bonded = representatives(bonds(order).values() if order else ())
-            if shard := self.selection.split(event["modules"], bonded):
+            bonded = _representatives(_bonds(order).values() if order else ())
+            if shard := self.selection.deal_out(event["modules"], bonded):
                 self._note({"e": "set", "shards": [shard]})
         modules = list(filter(self.selection.is_in_this_shard, event["modules"]))
         if order and is_new and not any(queued == view for _, queued in self._queued):
@@ -155,7 +155,7 @@ class Planner:
         return self._units_of(selected)
 
     def _warn_of_broken_bonds(self, order: Order, selected: Mapping[str, str]) -> None:
-        for name, tests in bonds(order).items():
+        for name, tests in _bonds(order).items():
             groups = [self._cell.group(selected[test]) for test in tests if test in selected]
             if len({group.name for group in groups}) > 1:
                 self._notice(f"{name} are in different groups, which share no process")
@@ -168,7 +168,7 @@ class Planner:
         rest = dict(tests)
         for name, view in self._views.items():
             if order := self._orders.get(view):
-                for unit in units_of(order, name, tests, self.ignores_ties):
+                for unit in _units_in_order(order, name, tests, self.ignores_ties):
                     work.append((name, unit))
                     for test_id in (test for step in unit.steps for test in step.tests or ()):
                         del rest[test_id]
@@ -193,14 +193,14 @@ class Planner:
         if not self._held_back or self.inventory.awaits_imports:
             return []
         tests, self._held_back = self._held_back, {}
-        order = order_of_ties(self.inventory.modules, tests, self._ties)
+        order = _order_of_ties(self.inventory.modules, tests, self._ties)
         self._warn_of_broken_bonds(order, tests)
         if self.selection.is_a_shard:
             self._notice('an xdist_group may span shards; collect = "all" keeps it in one')
         return [
             (group, unit)
             for group in dict.fromkeys(tests.values())
-            for unit in units_of(order, group, tests, one_worker=False)
+            for unit in _units_in_order(order, group, tests, one_worker=False)
         ]
 
     def again(self) -> Work:
@@ -249,7 +249,9 @@ class Planner:
                 self._note({"e": "problem", "kind": "usage", "message": message})
 
 
-def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: bool) -> list[Unit]:
+def _units_in_order(
+    order: Order, group: str, selected: Mapping[str, str], one_worker: bool
+) -> list[Unit]:
     """Cut a group's selected tests into units.
 
     The tests of an `xdist_group` are one unit, at its first test, unless all share a worker anyway.
@@ -277,7 +279,7 @@ def units_of(order: Order, group: str, selected: Mapping[str, str], one_worker: 
     ]
 
 
-def order_of_ties(
+def _order_of_ties(
     modules: Iterable[str], tests: Mapping[str, str], ties: Mapping[str, str]
 ) -> Order:
     """Put tests that each have an `xdist_group` into the order of `modules`."""
@@ -290,7 +292,7 @@ def order_of_ties(
     return Order(stretches=stretches, is_strict=False, related=[])
 
 
-def bonds(order: Order) -> dict[str, list[str]]:
+def _bonds(order: Order) -> dict[str, list[str]]:
     """The tests that belong in one process, under a name for users."""
     found = {"tests that depend on each other": order["related"]} if order["related"] else {}
     for stretch in order["stretches"]:
@@ -300,7 +302,7 @@ def bonds(order: Order) -> dict[str, list[str]]:
     return found
 
 
-def representatives(bonded: Iterable[Iterable[str]]) -> dict[str, str]:
+def _representatives(bonded: Iterable[Iterable[str]]) -> dict[str, str]:
     """For each module of these sets of tests, the first of the modules that it must stay with."""
     clusters: list[set[str]] = []
     for tests in bonded:

@@ -79,18 +79,20 @@ class Selection:
             and self._is_named(test_id)
         }
 
-    def split(self, modules: list[str], stays_with: Mapping[str, str]) -> Shard | None:
-        """Deal out the modules that every shard finds."""
+    def deal_out(self, modules: list[str], stays_with: Mapping[str, str]) -> Shard | None:
+        """Give each module that every shard finds to one shard, with those it must stay with."""
         if not self._options.shard:
             return None
         index, count = self._options.shard
         seconds: dict[str, float] = {}
-        for module, time in seconds_of(self._options.timings or {}, self._job.cell.id).items():
+        for module, time in _seconds_of(self._options.timings or {}, self._job.cell.id).items():
             first = stays_with.get(module, module)
             seconds[first] = seconds.get(first, 0) + time
         dealt = split((stays_with.get(name, name) for name in modules), count, seconds)
         self._shards = {module: dealt[stays_with.get(module, module)] for module in modules}
-        return Shard(index=index, count=count, split=fingerprint(self._shards))
+        # By this digest a merge tells whether its shards fit together.
+        digest = hashlib.sha256(json.dumps(self._shards, sort_keys=True).encode()).hexdigest()
+        return Shard(index=index, count=count, split=digest[:16])
 
     def is_in_this_shard(self, module: str) -> bool:
         if not self._options.shard:
@@ -118,12 +120,7 @@ def split(modules: Iterable[str], count: int, seconds: Mapping[str, float]) -> d
     return shards
 
 
-def fingerprint(assignment: Mapping[str, int]) -> str:
-    """A digest of a split, by which a merge tells whether shards fit together."""
-    return hashlib.sha256(json.dumps(assignment, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def seconds_of(timings: Mapping[str, History], cell_id: str) -> dict[str, float]:
+def _seconds_of(timings: Mapping[str, History], cell_id: str) -> dict[str, float]:
     """Return each module's time in a cell. A cell that is new gets the longest of any other."""
     is_known = cell_id in timings and any(timings[cell_id].times.values())
     longest: dict[str, float] = {}

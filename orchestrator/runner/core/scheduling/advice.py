@@ -114,8 +114,12 @@ def _narrow_groups(own: Queues, cell: Cell, possible: float) -> Iterator[_Loss]:
 
 def _contexts(own: Queues, cell: Cell) -> int:
     """Count the contexts that were made with the driver's default number of queues."""
+    if FEWER_QUEUES in cell.get("environment", {}):
+        return 0
     groups = {
-        name for name, queue in own.items() if queue.group.gpus and not queue.has_fewer_queues
+        name
+        for name, queue in own.items()
+        if queue.group.gpus and FEWER_QUEUES not in queue.group.env
     }
     workers = sum(
         worker["group"] in groups and bool(worker["tests"]) for worker in cell.get("workers", [])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from orchestrator.protocol.messages import RunTests
 from orchestrator.runner.core.scheduling.queue import GroupQueue, Unit
 from orchestrator.runner.core.scheduling.shares import BATCH_SECONDS, Share
+from orchestrator.runner.core.worker import Worker
 
 
 class Import(NamedTuple):
@@ -34,26 +35,27 @@ class Dismissal(NamedTuple):
 class Assignment:
     """Takes work from a group's queue for one worker, and gives back what is left undone."""
 
-    def __init__(self, queue: GroupQueue, is_command: bool) -> None:
-        self.module: str | None = None  # that it works on, or last did
-        self.is_scripted = False
-        self.is_warming_up = False  # from the order for such an import until that has succeeded
+    def __init__(self, worker: Worker, queue: GroupQueue) -> None:
+        self.worker = worker
         self.queue = queue
+        self.module: str | None = None  # that it works on, or last did
+        self.is_scripted = False  # it runs one retry or replay, and nothing else
+        self.is_warming_up = False  # from the order for such an import until that has succeeded
         self._held: deque[Unit] = deque()  # for this worker alone
         self._batch: deque[str] = deque()  # sent, and still without a result
         self._share: Share | None = None  # that it takes its batches from
         self._imported: dict[str, Collection[str]] = {}  # each module's ids, as it has them
         self._has_run_a_test = False
         self._is_tied = False  # what it holds must stay together
-        self._only_collects = False
-        if is_command:  # its process starts as its one test
+        self._only_collects = False  # since it has imported another group's module
+        if worker.role == "command":  # its process starts as its one test
             [(self.module, tests, _)] = queue.take_script()
             self._batch.extend(tests or ())
             self.is_scripted = True
 
     @property
     def is_about_to_share(self) -> bool:
-        """Whether it imports a module that the other workers of its group may help with."""
+        """Whether the worker imports a module that the others of its group may help with."""
         return self.shares_modules and self.holds_work
 
     @property
@@ -62,12 +64,16 @@ class Assignment:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it is yet to be given work, or has been through all that it had."""
+        """Whether the worker is yet to be given work, or has been through all that it had."""
         return not (self._held or self._batch or (self._share and self._share.tests))
 
     @property
     def has_imported(self) -> bool:
         return bool(self._imported)
+
+    @property
+    def running_test(self) -> str:
+        return self._batch[0]
 
     @property
     def next_test(self) -> str | None:
@@ -76,18 +82,24 @@ class Assignment:
 
     @property
     def tests_behind(self) -> int:
-        """The tests that it has behind the next one, and that another worker could take over."""
+        """How many tests wait behind the worker's next one, for another worker to take over."""
         held = sum(len(unit.tests or ()) for unit in self._held)
         return 0 if self.is_scripted else max(0, len(self._batch) + held - 1)
 
     @property
     def needs_its_process(self) -> bool:
-        """Whether its tests rely on those before them, and might be skipped in a fresh worker."""
+        """Whether the next tests rely on earlier ones, and might skip in a fresh worker."""
         is_in_mid_script = self.is_scripted and self._has_run_a_test
         return is_in_mid_script or self._is_tied or self.queue.is_held_to_one_worker
 
-    def may_get_more(self, others_may_bring_more: bool) -> bool:
-        """Whether it may be given anything after the batch that it has."""
+    def own_seconds(self, seconds: float) -> float:
+        """A test's time, less what a worker's first test pays for all, such as a CUDA context."""
+        timing = self.queue.timing
+        shared = 0 if self.worker.tests_run else timing.start_seconds + timing.context_wait
+        return max(0.0, seconds - shared)
+
+    def may_get_more(self, group_may_have_more: bool) -> bool:
+        """Whether the worker may be given anything after the batch that it has."""
         queue = self.queue
         if queue.is_closed or queue.group.isolate == "test":
             return False
@@ -95,7 +107,7 @@ class Assignment:
             return bool(self._held)
         if queue.group.isolate == "module":
             return self.module in queue.shares
-        return queue.has_modules or others_may_bring_more
+        return group_may_have_more
 
     def next_step(self) -> Import | Batch | Dismissal | None:
         """Take the worker's next step from the queue. None if there is nothing for now."""
@@ -170,13 +182,14 @@ class Assignment:
         absent = [test for test in taken if test not in found]
         return Batch(list(self._batch), absent) if taken else None
 
-    def failures_until_restart(self, failures: int) -> int | None:
+    @property
+    def failures_until_restart(self) -> int | None:
         """How many more tests may fail before the worker is replaced. None if it never is."""
         if not self.queue.group.restarts_after_failure or self.is_scripted:
             return None
-        return max(0, self.queue.restarts.failures_per_restart - failures)
+        return max(0, self.queue.restarts.failures_per_restart - self.worker.red_results)
 
-    def command(self, is_last: bool, failures_left: int | None, failures: int) -> RunTests:
+    def command(self, is_last: bool, failures_left: int | None) -> RunTests:
         """The order to run the present batch. `failures_left` counts down to `--maxfail`."""
         more = self.shares_modules and self.module in self.queue.shares
         command = RunTests(do="run", tests=list(self._batch), more=more)
@@ -188,7 +201,7 @@ class Assignment:
             # A failure that may yet pass on retry does not count, so the worker cannot tell.
             may_retry = self.queue.group.retries > 0
             command["failures_left"] = len(self._batch) + 1 if may_retry else failures_left
-        if restart_after := self.failures_until_restart(failures):
+        if restart_after := self.failures_until_restart:
             command["restart_after"] = restart_after
         if once := {test: self.queue.once[test] for test in self._batch if test in self.queue.once}:
             command["once"] = once
@@ -203,6 +216,8 @@ class Assignment:
 
         A module `is_foreign` if it has none of the group's tests, and may spoil the process.
         """
+        if not self.has_imported:
+            self.queue.timing.first_import = self.worker.seconds_on_this
         self.module, self._imported[module] = module, found
         self.is_warming_up = False
         if not (self._held and self._held[0].tests is None):
@@ -236,10 +251,11 @@ class Assignment:
                 self._held.appendleft(rest)
 
     def end_teardown(self) -> None:
-        """Let other workers go on with the module that it gave back."""
+        """Let other workers go on with the module that this one gave back."""
         self.queue.in_teardown.pop(self, None)
 
     def give_back(self) -> None:
+        """Return all that the worker has left undone to the queue."""
         self.take_back_batch()
         self._leave_share()
         held, self._held = self._held, deque()
@@ -247,7 +263,7 @@ class Assignment:
             self.queue.turnover.note(self.module)
             if not self.shares_modules:
                 self.queue.in_teardown[self] = self.module
-        self._has_run_a_test = False  # it is through, and counts once
+        self._has_run_a_test = False  # so that a second call does not count the loss again
         if self._is_tied and held:
             self.queue.put_back(Unit.tied(list(held)), self)
         elif not self.is_scripted:

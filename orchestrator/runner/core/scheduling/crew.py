@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.runner.core.scheduling.assignment import Assignment
 from orchestrator.runner.core.scheduling.queue import GroupQueue
-from orchestrator.runner.core.worker import Worker
 
 _LEAST_PATIENCE = 1.0  # seconds
 _STARTS_TO_STAY_IDLE = 4
@@ -25,7 +24,7 @@ class Outlook(NamedTuple):
     idle: int  # those of them that are starting, or have nothing to do
     fresh: int  # those of them that have had no work yet
     spares: int  # idle workers that it should have, to take over from those that it will lose
-    is_full: bool
+    is_full: bool  # it may have no further worker now
     is_overdue: bool  # its work has waited beside idle CPUs for longer than a start takes
 
     @property
@@ -36,10 +35,10 @@ class Outlook(NamedTuple):
 class Crew:
     """A view of a group's living workers at one moment. It changes nothing."""
 
-    def __init__(self, queue: GroupQueue, workers: Mapping[Worker, Assignment], now: float) -> None:
+    def __init__(self, queue: GroupQueue, members: Sequence[Assignment], now: float) -> None:
         self.queue = queue
-        self.workers = workers
-        self.staying = [own for worker, own in workers.items() if not worker.is_leaving]
+        self.members = members
+        self.staying = [own for own in members if not own.worker.is_leaving]
         self._idle = sum(own.is_idle for own in self.staying)
         patience = max(_LEAST_PATIENCE, queue.timing.start_seconds)
         self._is_overdue = queue.waits_since is not None and now - queue.waits_since > patience
@@ -53,27 +52,39 @@ class Crew:
             cell,
             queue,
             queue.seconds_left(),
-            workers=len(self.workers),
+            workers=len(self.members),
             staying=len(staying),
             idle=self._idle,
             fresh=sum(own.module is None for own in staying),
             spares=spares,
-            is_full=is_taken or len(self.workers) >= queue.worker_limit,
+            is_full=is_taken or len(self.members) >= queue.worker_limit,
             is_overdue=self._is_overdue,
         )
 
+    def oldest_tests(self) -> dict[str, float]:
+        """By module, the age of its oldest running test."""
+        ages = (
+            (own.own_seconds(own.worker.seconds_on_this), own.module)
+            for own in self.members
+            if own.worker.is_in_a_test and own.module is not None
+        )
+        return {module: age for age, module in sorted(ages)}
+
     @property
     def keeps_work_waiting(self) -> bool:
-        """Whether work waits for a worker, and not for a start that an estimate has allowed for."""
+        """Whether work waits for these workers, and not for a start that an estimate foresaw."""
+        if not self.members:
+            return False
         queue = self.queue
         is_starting = self._idle or any(
-            not own.has_imported or (worker.is_in_a_test and not worker.tests_run)
-            for worker, own in self.workers.items()
+            not own.has_imported or (own.worker.is_in_a_test and not own.worker.tests_run)
+            for own in self.members
         )
         is_foreseen = is_starting and not self._is_overdue and queue.seconds_left() is not None
         return queue.takers() > self._idle and not is_foreseen
 
     def _losses_to_come(self, but: Assignment | None, *, is_sure: bool) -> int:
+        """How many more workers the tests will use up, leaving out the tests that `but` holds."""
         turnover, timing = self.queue.turnover, self.queue.timing
         if self.queue.is_closed or not turnover.modules:
             return 0
@@ -91,9 +102,9 @@ class Crew:
             for module in (turnover.losses if is_sure else in_hand)
         )
 
-    def has_use_for(self, worker: Worker) -> bool:
+    def has_use_for(self, own: Assignment) -> bool:
         """Whether a worker with nothing to do should stay, for tests that others may hand back."""
-        own = self.workers[worker]
+        worker = own.worker
         # Its fixtures may hold a lock for which another worker's test is waiting.
         patience = _STARTS_TO_STAY_IDLE * self.queue.timing.start_seconds
         if worker.is_waiting and worker.tests_run and worker.seconds_on_this > patience:
@@ -101,12 +112,11 @@ class Crew:
         peers = (peer for peer in self.staying if peer is not own)
         wanted = sum(peer.tests_behind for peer in peers if peer.shares_modules)
         wanted += self._losses_to_come(own, is_sure=False)
-        return wanted > sum(peer.is_waiting and peer is not worker for peer in self.workers)
+        return wanted > sum(peer.worker.is_waiting and peer is not own for peer in self.members)
 
-    def module_to_warm_up(self, worker: Worker) -> str | None:
+    def module_to_warm_up(self) -> str | None:
         """A module whose import loads the suite's libraries, and cannot disturb its own tests."""
-        may_warm_up = self.queue.may_warm_up and self.queue.group.isolate == "none"
-        if self.workers[worker].has_imported or not may_warm_up:
+        if not self.queue.may_warm_up or self.queue.group.isolate != "none":
             return None
         in_use = {own.module for own in self.staying if not own.is_idle}
         through = self.queue.timing.modules_handed_out()

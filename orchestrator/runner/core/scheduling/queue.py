@@ -37,35 +37,27 @@ class Unit(NamedTuple):
 class GroupQueue:
     """Takes units of work, and hands them out whole, in batches, or as a script."""
 
-    def __init__(
-        self,
-        group: Group,
-        history: History,
-        *,
-        is_threaded: bool = False,
-        has_fewer_queues: bool = False,
-    ) -> None:
+    def __init__(self, group: Group, history: History, *, is_threaded: bool = False) -> None:
         self.group = group
         self.is_threaded = is_threaded  # its copies need CPUs of their own
-        self.has_fewer_queues = has_fewer_queues  # which makes CUDA contexts cheaper
         self.timing = Timing(history.times.get(group.name, {}), group.isolate)
         self.shares = Shares(self.timing)
         self.restarts = RestartPolicy()
         failed = history.failed.items() if group.restarts_after_failure else ()
         self.turnover = Turnover(module_of(test) for test, name in failed if name == group.name)
-        self.waits_since: float | None = None  # beside idle CPUs
+        self.waits_since: float | None = None  # since when its work has waited beside idle CPUs
         self.once: dict[str, str] = {}  # tests that were seen to need one thread, and why
         self.blocking: set[str] = set()  # steps of a set-up that cannot exist twice
         self.in_teardown: dict[object, str] = {}  # by leaving worker, the module that it gave back
         self.may_warm_up = True  # until a module has failed in an import that only served for that
         self.is_held_to_one_worker = False  # by a plugin
         self.is_closed = False  # it takes no more work
+        self.awaits_discovery = False  # it wants a worker, though no module is known yet
+        self.failed_starts = 0  # workers in a row that died with no test to blame
         self._units: deque[Unit] = deque()
         self._longest: dict[str, float] = {}  # by module, the seconds of its longest long test
         self._scripts: deque[Sequence[Unit]] = deque()  # retries and replays: a fresh process each
-        self.awaits_discovery = False
         self._expected_files = 0
-        self._failed_starts = 0
 
     @property
     def worker_limit(self) -> float:
@@ -91,10 +83,8 @@ class GroupQueue:
         """
         self.awaits_discovery, self._expected_files = not self.is_closed, files
 
-    def stop_expecting(self) -> None:
-        self.awaits_discovery = False
-
     def _count(self, unit: Unit, sign: int) -> Unit:
+        """Tell the estimates that a unit enters (+1) or leaves (-1) the queue, and return it."""
         imports = sign if unit.tests is None else 0
         tests = sign * len(unit.tests or ())
         self.timing.note_waiting(unit.module, units=sign, tests=tests, imports=imports)
@@ -173,14 +163,6 @@ class GroupQueue:
         while unit := self._take_first(lambda _: True):
             dropped.append(unit.module)
         return dropped
-
-    def count_failed_start(self) -> int:
-        """How many workers in a row have died with no test to blame."""
-        self._failed_starts += 1
-        return self._failed_starts
-
-    def forget_failed_starts(self) -> None:
-        self._failed_starts = 0
 
     def seconds_left(self) -> float | None:
         if not self.awaits_discovery:

@@ -53,7 +53,8 @@ class Timing:
         self.past = past
         self.past_seconds = sum(module.seconds for module in past.values())
         self.past_tests = sum(module.tests for module in past.values())
-        self._until_ready, self._first_import = _UNKNOWN_START_SECONDS, 0.0
+        self.until_ready = _UNKNOWN_START_SECONDS  # from the last worker's launch to its `ready`
+        self.first_import = 0.0  # that the last worker's first import took
         self.context_wait = 0.0  # that a worker's first test may spend behind other workers
         self._isolate = isolate
         self._modules: dict[str, _Module] = defaultdict(_Module)
@@ -70,16 +71,7 @@ class Timing:
     @property
     def start_seconds(self) -> float:
         """What the last worker took before it could run a test."""
-        return self._until_ready + self._first_import
-
-    def note_start(self, seconds: float) -> None:
-        self._until_ready = seconds
-
-    def note_first_import(self, seconds: float) -> None:
-        self._first_import = seconds
-
-    def note_context_wait(self, seconds: float) -> None:
-        self.context_wait = seconds
+        return self.until_ready + self.first_import
 
     def note_collected(self, module: str, tests: int) -> None:
         self._changing(module).tests = tests
