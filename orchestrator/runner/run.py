@@ -16,7 +16,6 @@ from orchestrator import __version__, files
 from orchestrator.environments.spec.sources import digest
 from orchestrator.environments.spec.urls import without_credentials
 from orchestrator.environments.store.folders import EnvironmentSpec, Store
-from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 from orchestrator.machine.gpus import Gpus
 from orchestrator.machine.host import available_cpus
@@ -35,7 +34,7 @@ from orchestrator.runner.job import Job, Listener, Options
 from orchestrator.runner.out_folder import claim_folder
 from orchestrator.runner.paths import paths_on_disk, survey
 from orchestrator.runner.secrets import WITH_INDEX_URLS, secrets_in
-from orchestrator.runner.shell.inbox import Inbox
+from orchestrator.runner.shell.context import Context, Inbox
 from orchestrator.runner.shell.logs import Logs
 from orchestrator.runner.shell.provisioning import (
     Provisioner,
@@ -45,7 +44,6 @@ from orchestrator.runner.shell.provisioning import (
     with_its_python,
 )
 from orchestrator.runner.shell.supervisor import Supervisor
-from orchestrator.runner.shell.worker_config import RunFacts
 from orchestrator.runner.system import this_system
 from orchestrator.runner.wrappers import check_wrappers
 
@@ -82,45 +80,41 @@ def run(
     gpus = gpus_for(jobs)
     plans = [_plan(job, spec, root, options, gpus) for job, spec in zip(jobs, specs, strict=True)]
     cpus = available_cpus()
-    state, capacity = RunState(plans, options, cpus), options.workers or cpus
+    state = RunState(plans, options, cpus)
     folder = claim_folder(root, out)
     journal = Journal(folder, secrets_in((job.cell for job in jobs), os.environ))
     journal.add({"e": "set", "version": __version__, "started": time.time()})
-    logs = Logs(folder / WORKERS, journal.secrets)
-    facts = RunFacts(
-        root,
-        {job.cell.id: job for job in jobs},
-        options,
-        gpus,
-        logs,
-        capacity,
-        os.urandom(16).hex(),
-        (len(jobs) > 1 or options.has_siblings) and not options.is_experiment,
+    context = Context(
+        root=root,
+        jobs={job.cell.id: job for job in jobs},
+        options=options,
+        gpus=gpus,
+        capacity=options.workers or cpus,
+        uid=os.urandom(16).hex(),
+        journal=journal,
+        logs=Logs(folder / WORKERS, journal.secrets),
+        system=this_system(),
+        inbox=Inbox(),
+        listener=listener,
     )
-    system, inbox = this_system(), Inbox()
-
-    def say(text: str) -> None:
-        inbox.post(lambda: listener.say(text))
 
     def once_started() -> None:
         if source := source_of(root):
             journal.add({"e": "set", "source": source})
         meanwhile()
 
-    tools = Tools(root, say, options.may_download_python, system.for_builds(os.environ))
-    provisioner = Provisioner(store, tools, journal, max(2, capacity // 2), inbox.post)
+    provisioner = Provisioner(context, store)
     try:
-        with interrupts_go_to(inbox.interrupt):
+        with interrupts_go_to(context.inbox.interrupt):
             for job, spec in zip(jobs, specs, strict=True):
                 journal.add(_description(job, options, spec), job.cell.id)
-                provisioner.provide(job, spec, options, gpus)
+                provisioner.provide(job, spec)
             provisioner.start()
-            supervisor = Supervisor(state, facts, system, inbox, journal, provisioner, listener)
-            supervisor.run(once_started)
+            Supervisor(state, context, provisioner).run(once_started)
     finally:
         for used in (folder, *provisioner.in_use):
             files.release(used)
-    if inbox.interrupts:
+    if context.inbox.interrupts:
         journal.add({"e": "set", "interrupted": True})
     journal.add({"e": "set", "ended": time.time()})
     record = journal.close()

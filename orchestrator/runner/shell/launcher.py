@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from orchestrator.environments.store.folders import Environment
-from orchestrator.machine.gpus import Gpu
+from orchestrator.machine.gpus import Gpu, Gpus
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.messages import Facts
 from orchestrator.record.events import WorkerFields
-from orchestrator.record.journal import WORKERS, Journal
+from orchestrator.record.journal import WORKERS
 from orchestrator.runner.core.actions import StartWorker
 from orchestrator.runner.core.events import SanitizerReport, WorkerExited
-from orchestrator.runner.job import Job
 from orchestrator.runner.shell import worker_config
+from orchestrator.runner.shell.context import Context
 from orchestrator.runner.shell.process import WorkerProcess
-from orchestrator.runner.system import Launch, System
+from orchestrator.runner.system import Launch
 
 if TYPE_CHECKING:
     from orchestrator.machine.leases import GpuPool, Lease
@@ -27,19 +27,8 @@ if TYPE_CHECKING:
 class Launcher:
     """Starts and configures worker processes, and holds their GPUs until they end."""
 
-    def __init__(
-        self,
-        facts: worker_config.RunFacts,
-        system: System,
-        journal: Journal,
-        wake: Callable[[], None],
-        say: Callable[[str], None],
-    ) -> None:
-        self._facts = facts
-        self._system = system
-        self._journal = journal
-        self._wake = wake
-        self._say = say
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._pool: GpuPool | None = None
         self._leases: dict[str, Lease] = {}
         self._commands: dict[str, Command] = {}
@@ -51,11 +40,11 @@ class Launcher:
         if self._pool is None:
             from orchestrator.machine.leases import GpuPool
 
-            self._pool = GpuPool(self._facts.gpus.devices)
+            self._pool = GpuPool(self._context.gpus.devices)
         lease = self._pool.acquire(start.group)
         if self._pool.is_waiting_for_another_run and not self._has_said_waiting:
             self._has_said_waiting = True
-            self._say("waiting for a GPU that another run holds")
+            self._context.listener.say("waiting for a GPU that another run holds")
         if lease:
             self._leases[start.worker] = lease
         return lease is not None
@@ -68,40 +57,42 @@ class Launcher:
         if self._pool:
             self._pool.stop_waiting()
 
-    def launch(self, start: StartWorker, job: Job, environment: Environment) -> WorkerProcess:
+    def launch(self, start: StartWorker, environment: Environment) -> WorkerProcess:
+        context, job = self._context, self._context.jobs[start.cell]
         name, cell = start.worker, job.cell
         if start.role == "command":
             from orchestrator.runner.shell.command import Command
 
-            self._commands[name] = Command(start, cell, self._facts.root, self._facts.logs)
+            self._commands[name] = Command(start, cell, context.root, context.logs)
             start = start._replace(group=self._commands[name].group)
         group = start.group
         devices = self._leases[name].devices if name in self._leases else ()
         env = worker_config.job_variables(job, group.env, environment)
         env, wrapper = _with_devices(group, devices, env), group.wrapper
         if devices:
-            self._journal.add({"e": "facts", "facts": self._device_facts(devices[0])}, cell.id)
+            facts = _device_facts(devices[0], context.gpus)
+            context.journal.add({"e": "facts", "facts": facts}, cell.id)
         if group.sanitizer != "none":
             from orchestrator.machine import sanitizers
 
-            prefix = self._facts.logs.prefix(name)
+            prefix = context.logs.prefix(name)
             wrapper, env = sanitizers.prepare(cell, group, environment.python, prefix, env)
         is_worker = start.role != "command"
         command = worker_config.command_line(start, wrapper, environment, env)
-        launch = Launch(name, command, self._facts.root / cell.cwd, env, is_worker)
-        process = WorkerProcess(launch, self._system, self._facts.logs, self._wake)
+        launch = Launch(name, command, context.root / cell.cwd, env, is_worker)
+        process = WorkerProcess(start, launch, context)
         if is_worker:
-            process.send(worker_config.config_for(start, job, self._facts, devices))
+            process.send(worker_config.config_for(start, context, devices))
         entry = WorkerFields(e="worker", worker=name, group=group.name, started=time.time())
         entry["log"] = f"{WORKERS}/{name}.log"
         if devices:
             entry["gpus"] = [gpu.uuid for gpu in devices]
-        self._journal.add(entry, cell.id)
+        context.journal.add(entry, cell.id)
         return process
 
-    def conclude(self, start: StartWorker, process: WorkerProcess) -> WorkerExited:
+    def conclude(self, process: WorkerProcess) -> WorkerExited:
         """Collect a worker's exit and free its GPUs. Call it after reading its last events."""
-        end, logs = process.conclude(), self._facts.logs
+        start, end, logs = process.start, process.conclude(), self._context.logs
         if start.group.sanitizer != "none":
             from orchestrator.machine import sanitizers
 
@@ -117,15 +108,16 @@ class Launcher:
         self.release_devices(start.worker)
         return end
 
-    def _device_facts(self, gpu: Gpu) -> Facts:
-        facts = Facts()
-        if gpu.name:
-            facts["gpu"] = gpu.name
-        if driver := self._facts.gpus.driver:
-            facts["driver"] = driver
-        if gpu.driver_model:
-            facts["driver_model"] = gpu.driver_model
-        return facts
+
+def _device_facts(gpu: Gpu, gpus: Gpus) -> Facts:
+    facts = Facts()
+    if gpu.name:
+        facts["gpu"] = gpu.name
+    if gpus.driver:
+        facts["driver"] = gpus.driver
+    if gpu.driver_model:
+        facts["driver_model"] = gpu.driver_model
+    return facts
 
 
 def _with_devices(group: Group, devices: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from orchestrator.protocol.masking import masked
 from orchestrator.protocol.messages import MAX_TEXT
 
 _MAX_LOG = 8 << 20
+_COMMAND_LINE_SHOWN = 150
 _CAPTURES = (".out", ".err")  # pytest's capture files, which matter only if their worker dies
 
 
@@ -57,6 +58,17 @@ class Logs:
     def prefix(self, worker: str) -> Path:
         """The worker's files are this plus a suffix."""
         return self.raw / worker
+
+    def log(self, worker: str) -> Path:
+        return self.raw / f"{worker}.log"
+
+    def events(self, worker: str) -> Path:
+        """The file of a worker's events, which the worker masks itself."""
+        return self.folder / f"{worker}.jsonl"
+
+    def shortened(self, command_lines: list[str]) -> list[str]:
+        """Shorten command lines for a report. Masking comes first, or half a secret would stay."""
+        return [masked(line, self.secrets)[:_COMMAND_LINE_SHOWN] for line in command_lines]
 
     def captured_output(self, worker: str) -> str:
         """What pytest had captured of the phase that was running."""

@@ -5,42 +5,28 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
-from collections.abc import Callable
-from pathlib import Path
 
 from orchestrator.protocol.masking import masked
 from orchestrator.protocol.messages import BELL, Command, WorkerConfig, WorkerEvent
 from orchestrator.protocol.unpatched import read_file
-from orchestrator.runner.core.actions import SignalKind
+from orchestrator.runner.core.actions import SignalKind, StartWorker
 from orchestrator.runner.core.events import WorkerExited
-from orchestrator.runner.shell.logs import Logs, read_bounded
-from orchestrator.runner.system import Launch, System
+from orchestrator.runner.shell.context import Context
+from orchestrator.runner.shell.logs import read_bounded
+from orchestrator.runner.system import Launch
 
 _PIPE_NEVER_BLOCKS = 4096
-_COMMAND_LINE_SHOWN = 150
-
-
-def events_file(logs: Logs, worker: str) -> Path:
-    return logs.folder / f"{worker}.jsonl"
-
-
-def shown_strays(command_lines: list[str], logs: Logs) -> list[str]:
-    """Shorten command lines for a report. Masking comes first, or half a secret would stay."""
-    return [masked(line, logs.secrets)[:_COMMAND_LINE_SHOWN] for line in command_lines]
 
 
 class WorkerProcess:
-    """Starts a worker, sends it commands and reads its events. `wake` is called from threads."""
+    """Starts a worker, sends it commands and reads its events. Its threads wake the supervisor."""
 
-    def __init__(
-        self, launch: Launch, system: System, logs: Logs, wake: Callable[[], None]
-    ) -> None:
-        self._name = launch.name
-        self._system = system
-        self._logs = logs
-        self._log = Path(f"{logs.prefix(launch.name)}.log")
-        self._log_offset = 0  # where it last began something
-        self._events = events_file(logs, launch.name).open("w+b", buffering=0)
+    def __init__(self, start: StartWorker, launch: Launch, context: Context) -> None:
+        self.start = start
+        self._system, self._logs, self._inbox = context.system, context.logs, context.inbox
+        self._log = self._logs.log(start.worker)
+        self._log_offset = 0  # the log's size when the worker last began something
+        self._events = self._logs.events(start.worker).open("w+b", buffering=0)
         self._shown_up_to: int | None = None  # in the log, from its `ready` on, under -s
         self._shown_until: int | None = None  # what follows is pytest's summary of one worker
         self._unparsed = b""
@@ -50,14 +36,14 @@ class WorkerProcess:
             on_failure.callback(self._events.close)
             # Windows has no appending across processes, so we and the worker share one position.
             self._open_log = on_failure.enter_context(self._log.open("ab", buffering=0))
-            self._process = system.start(launch, self._open_log)
+            self._process = self._system.start(launch, self._open_log)
             on_failure.pop_all()
         self.pid = self._process.pid
-        self._listener = threading.Thread(target=self._listen, args=[wake], daemon=True)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        threading.Thread(target=self._wait, args=[wake], daemon=True).start()
+        threading.Thread(target=self._wait, daemon=True).start()
 
-    def _listen(self, wake: Callable[[], None]) -> None:
+    def _listen(self) -> None:
         if not self._process.stdout:
             return
         with self._process.stdout as pipe:
@@ -65,12 +51,12 @@ class WorkerProcess:
                 if text := data.replace(BELL, b""):  # a wrapper's own output
                     with contextlib.suppress(OSError, ValueError):
                         self._open_log.write(text)
-                wake()
+                self._inbox.post()
 
-    def _wait(self, wake: Callable[[], None]) -> None:
+    def _wait(self) -> None:
         # Not the end of the pipe: a grandchild may hold that open.
         self.exit_code = self._process.wait()
-        wake()
+        self._inbox.post()
 
     def send(self, message: WorkerConfig | Command) -> None:
         data = (json.dumps(message) + "\n").encode()
@@ -122,7 +108,7 @@ class WorkerProcess:
 
     def conclude(self) -> WorkerExited:
         """Clean up and say how it ended, once it has exited and its last events are read."""
-        strays = self._system.end_leftovers(self._name, self._process)
+        strays = self._system.end_leftovers(self.start.worker, self._process)
         self._listener.join(0.5)
         self._open_log.close()
         if self._process.stdin:
@@ -132,9 +118,9 @@ class WorkerProcess:
                 self._events.truncate(self._heard_up_to)
         log = read_bounded(self._log, self._log_offset)
         return WorkerExited(
-            self._name,
+            self.start.worker,
             self._system.status(self.exit_code or 0, log),
             log,
-            self._logs.captured_output(self._name),
-            shown_strays(strays, self._logs),
+            self._logs.captured_output(self.start.worker),
+            self._logs.shortened(strays),
         )

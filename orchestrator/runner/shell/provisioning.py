@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator import files
@@ -30,10 +30,9 @@ from orchestrator.matrix.model import Cell, Group, bind, secrets_of, written_in
 from orchestrator.matrix.placeholders import escaped
 from orchestrator.protocol.masking import masked
 from orchestrator.record.events import CellFields
-from orchestrator.record.journal import Journal
 from orchestrator.runner.core.events import CellUnusable, EnvironmentReady, Event
 from orchestrator.runner.job import Job, Options
-from orchestrator.runner.shell.inbox import Task
+from orchestrator.runner.shell.context import Context
 
 
 def gpus_for(jobs: list[Job]) -> Gpus:
@@ -149,19 +148,11 @@ class Provisioner:
     Builds run in threads while other cells' tests run.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        tools: Tools,
-        journal: Journal,
-        at_once: int,
-        post: Callable[[Task], None],
-    ) -> None:
+    def __init__(self, context: Context, store: Store) -> None:
+        self._context = context
         self._store = store
-        self._tools = tools
-        self._journal = journal
-        self._at_once = at_once
-        self._post = post
+        variables = context.system.for_builds(os.environ)
+        self._tools = Tools(store.root, context.say, context.options.may_download_python, variables)
         self._waiting: dict[Path, list[Cell]] = {}  # by the environment that they wait for
         self._queue: deque[EnvironmentSpec] = deque()
         self._threads: list[threading.Thread] = []
@@ -169,31 +160,29 @@ class Provisioner:
         self.environments: dict[str, Environment] = {}  # by cell
         self.in_use: set[Path] = set()
 
-    def provide(
-        self, job: Job, spec: EnvironmentSpec | CannotRun, options: Options, gpus: Gpus
-    ) -> None:
-        cell, reasons = job.cell, unmet_needs(job, options, gpus)
+    def provide(self, job: Job, spec: EnvironmentSpec | CannotRun) -> None:
+        """Deliver a job's environment if it is ready, or else queue its build for `start`."""
+        context, cell = self._context, job.cell
         if isinstance(spec, CannotRun):
             self._deliver([cell], spec)
             return
-        if reasons:
+        if reasons := unmet_needs(job, context.options, context.gpus):
             reason, has_others = next(iter(reasons.values())), len(reasons) < len(job.groups)
-            if (options.missing_gpu or cell.missing_gpu) == "fail":
+            if (context.options.missing_gpu or cell.missing_gpu) == "fail":
                 advice = (
                     "`--missing-gpu skip` runs the groups that need none." if has_others else ""
                 )
                 self._deliver([cell], CannotRun(f"no usable GPU: {reason}", advice))
                 return
-            message = f"groups {', '.join(reasons)} did not run: {reason}"
-            self._journal.add(
+            context.journal.add(
                 {"e": "set", "groups_without_gpu": list(reasons), "why_no_gpu": reason}, cell.id
             )
-            self._journal.add({"e": "notice", "message": message}, cell.id)
+            context.notice(f"groups {', '.join(reasons)} did not run: {reason}", cell.id)
             if not has_others:
-                self._post(lambda: CellUnusable(cell.id))
+                context.inbox.post(lambda: CellUnusable(cell.id))
                 return
         for message in (*misplaced(cell), *self._unused_lock(cell, spec.recipe)):
-            self._journal.add({"e": "notice", "message": message}, cell.id)
+            context.notice(message, cell.id)
         if spec.folder in self._waiting:
             self._waiting[spec.folder].append(cell)
         elif environment := self._store.ready(spec):
@@ -208,14 +197,13 @@ class Provisioner:
         is_decided = cell.install.lock is not None or recipe.lock or recipe.exact or recipe.below
         if is_decided or not self._unmentioned_lock:
             return []
-        name, self._unmentioned_lock = (
-            files.relative(self._unmentioned_lock, self._store.root),
-            None,
-        )
+        name = files.relative(self._unmentioned_lock, self._store.root)
+        self._unmentioned_lock = None
         return [f'{name} is not used; set lock = "{name}" for its versions, or lock = false']
 
     def start(self) -> None:
-        for _ in range(min(self._at_once, len(self._queue))):
+        at_once = max(2, self._context.capacity // 2)
+        for _ in range(min(at_once, len(self._queue))):
             self._threads.append(threading.Thread(target=self._build_queued, daemon=True))
             self._threads[-1].start()
 
@@ -240,7 +228,7 @@ class Provisioner:
         if isinstance(outcome, Environment):
             self.in_use.add(outcome.folder)
         for cell in cells:
-            self._post(functools.partial(self._report, cell, outcome))
+            self._context.inbox.post(functools.partial(self._report, cell, outcome))
 
     def _report(self, cell: Cell, outcome: Environment | Exception) -> Event:
         """Record how a cell's environment turned out. This runs on the supervisor's thread."""
@@ -248,7 +236,7 @@ class Provisioner:
             outcome = why_no_copies(cell.groups, outcome) or outcome
         if isinstance(outcome, (CannotRun, UsageError)):
             message, details = outcome.messages[0], "\n".join(outcome.messages[1:])
-            self._journal.add(
+            self._context.journal.add(
                 {"e": "problem", "kind": "error", "message": message, "details": details}, cell.id
             )
             return CellUnusable(cell.id)
@@ -265,9 +253,9 @@ class Provisioner:
             fields["sources"] = _sources_to_record(cell, outcome)
         if outcome.builds:
             fields["builds"] = outcome.builds
-        self._journal.add(fields, cell.id)
+        self._context.journal.add(fields, cell.id)
         for message in outcome.notices:
-            self._journal.add({"e": "notice", "message": message}, cell.id)
+            self._context.notice(message, cell.id)
         return EnvironmentReady(cell.id, "pytest-xdist" in fields["packages"])
 
     def cancel(self) -> bool:

@@ -6,11 +6,10 @@ project is held from a cell's first command to its last test, against other runs
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator import files
@@ -19,14 +18,13 @@ from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.store.folders import Environment
 from orchestrator.errors import CannotRun
 from orchestrator.matrix.model import SetupStep
-from orchestrator.record.journal import Journal
 from orchestrator.record.types import SetupResult
 from orchestrator.runner.core import events
 from orchestrator.runner.job import Job
 from orchestrator.runner.shell import worker_config
-from orchestrator.runner.shell.inbox import Task
-from orchestrator.runner.shell.logs import Logs, read_bounded
-from orchestrator.runner.system import Launch, System
+from orchestrator.runner.shell.context import Context
+from orchestrator.runner.shell.logs import read_bounded
+from orchestrator.runner.system import Launch
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -37,21 +35,8 @@ _POLL_SECONDS = 0.1
 class SetupRunner:
     """Runs one cell's commands at a time in a thread, and posts the outcome as an event."""
 
-    def __init__(
-        self,
-        root: Path,
-        system: System,
-        logs: Logs,
-        journal: Journal,
-        post: Callable[[Task], None],
-        say: Callable[[str], None],
-    ) -> None:
-        self._root = root
-        self._system = system
-        self._logs = logs
-        self._journal = journal
-        self._post = post
-        self._say = say
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._thread: threading.Thread | None = None
         self._lock: BaseFileLock | None = None
         self._is_over = threading.Event()
@@ -74,7 +59,7 @@ class SetupRunner:
         if self._thread:
             self._thread.join()
         while self._started:
-            self._system.end_leftovers(*self._started.popitem())
+            self._context.system.end_leftovers(*self._started.popitem())
         if self._lock:
             self._lock.release()
         self._thread = self._lock = None
@@ -89,7 +74,7 @@ class SetupRunner:
         except Exception as error:  # the supervisor would wait for ever
             failure = f"setup could not run: {error}"
         if not self._is_over.is_set():
-            self._post(lambda: self._report(job.cell.id, results, failure))
+            self._context.inbox.post(lambda: self._report(job.cell.id, results, failure))
 
     def _check_packages(self, job: Job, environment: Environment) -> str | None:
         """Record the versions that the commands have changed, and object if the matrix would."""
@@ -102,13 +87,14 @@ class SetupRunner:
         packages = {name: now[name] for name in built if name in now}
         if packages == built:
             return None
-        self._post(lambda: self._journal.add({"e": "set", "packages": packages}, job.cell.id))
+        root, journal, inbox = self._context.root, self._context.journal, self._context.inbox
+        inbox.post(lambda: journal.add({"e": "set", "packages": packages}, job.cell.id))
         if job.cell.install.lock:
             changed = min(name for name, _ in built.items() - packages.items())
             return f"setup changed {changed}, which `lock` holds to {built[changed]}"
         try:
-            recipe = recipe_for(job.cell, self._root, environment.below)
-            check_requirements(recipe, self._root, environment.folder, now)
+            recipe = recipe_for(job.cell, root, environment.below)
+            check_requirements(recipe, root, environment.folder, now)
         except CannotRun as error:
             return f"after setup, {error.messages[0]}"
         return None
@@ -116,7 +102,8 @@ class SetupRunner:
     def _take_lock(self, cell_id: str) -> bool:
         from filelock import FileLock, Timeout
 
-        self._lock = FileLock(files.state_folder(self._root) / "setup.lock", thread_local=False)
+        path = files.state_folder(self._context.root) / "setup.lock"
+        self._lock = FileLock(path, thread_local=False)
         has_said_so = False
         while not self._is_over.is_set():
             try:
@@ -125,7 +112,7 @@ class SetupRunner:
             except Timeout:
                 if not has_said_so:
                     has_said_so = True
-                    self._post(lambda: self._say(f"{cell_id}: waiting for another run's setup"))
+                    self._context.say(f"{cell_id}: waiting for another run's setup")
         return False
 
     def _run_steps(
@@ -135,7 +122,7 @@ class SetupRunner:
         from orchestrator.runner.shell.setup_stamps import Stamps
 
         env = worker_config.job_variables(job, job.cell.env, environment)
-        stamps = Stamps(self._root, job.cell, environment)
+        stamps = Stamps(self._context.root, job.cell, environment)
         try:
             for index, step in enumerate(job.cell.setup):
                 result = SetupResult(run=list(step.run), outcome="skipped", seconds=0, output="")
@@ -143,13 +130,13 @@ class SetupRunner:
                 if stamps.is_fresh(index):
                     continue
                 began, result["outcome"] = time.monotonic(), "failed"
-                with stamps.running(index) as passed:
-                    why = self._run_step(f"setup-{self._turns}-{index + 1}", step, env, result)
-                    result["seconds"] = round(time.monotonic() - began, 3)
-                    if why:
-                        return f"setup failed: {files.shell_words(step.run)}: {why}"
-                    result["outcome"] = "passed"
-                    passed()
+                stamp = stamps.watch(index)
+                why = self._run_step(f"setup-{self._turns}-{index + 1}", step, env, result)
+                result["seconds"] = round(time.monotonic() - began, 3)
+                if why:
+                    return f"setup failed: {files.shell_words(step.run)}: {why}"
+                result["outcome"] = "passed"
+                stamp()
         finally:
             stamps.save()
         return None
@@ -157,32 +144,30 @@ class SetupRunner:
     def _run_step(
         self, name: str, step: SetupStep, env: dict[str, str], result: SetupResult
     ) -> str | None:
-        log = Path(f"{self._logs.prefix(name)}.log")
-        launch = Launch(
-            name, worker_config.located(step.run, env), self._root / step.cwd, env, False
-        )
+        """Run one command, put its output into `result`, and say why it failed, if it did."""
+        root, system, logs = self._context.root, self._context.system, self._context.logs
+        command, log = worker_config.located(step.run, env), logs.log(name)
+        launch = Launch(name, command, root / step.cwd, env, is_worker=False)
         try:
             with log.open("ab") as file:
-                process = self._started[name] = self._system.start(launch, file)
+                process = self._started[name] = system.start(launch, file)
         except OSError as error:
             return f"{error.strerror}: {error.filename}"
         while process.returncode is None:
             if self._is_over.is_set():
-                self._system.signal(process, "kill")
-            try:
+                system.signal(process, "kill")
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)
-            except subprocess.TimeoutExpired:
-                continue
         result["output"] = read_bounded(log)
-        self._logs.publish(name)
-        return self._system.status(process.returncode).text if process.returncode else None
+        logs.publish(name)
+        return system.status(process.returncode).text if process.returncode else None
 
     def _report(self, cell: str, results: list[SetupResult], failure: str | None) -> events.Event:
-        self._journal.add({"e": "set", "setup": results}, cell)
+        self._context.journal.add({"e": "set", "setup": results}, cell)
         if failure is None:
             return events.SetupPassed(cell)
         details = results[-1]["output"] if results else ""
-        self._journal.add(
+        self._context.journal.add(
             {"e": "problem", "kind": "failed", "message": failure, "details": details}, cell
         )
         return events.CellUnusable(cell)

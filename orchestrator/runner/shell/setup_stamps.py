@@ -6,7 +6,6 @@ and what it wrote is untouched. That catches a clean-up, and another cell's buil
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import os
 from collections.abc import Callable, Iterator
@@ -98,9 +97,8 @@ class Stamps:
             return False
         return all(_status(path) == status for path, status in stamp["outputs"].items())
 
-    @contextlib.contextmanager
-    def running(self, index: int) -> Iterator[Callable[[], None]]:
-        """Watch a command. Call what this yields once the command has passed."""
+    def watch(self, index: int) -> Callable[[], None]:
+        """Note how things are before a command. Call the result once the command has passed."""
         earlier = self._stamps.pop(str(index), None)
         inputs = self._inputs(index)
         before = self._everything() if inputs else {}
@@ -118,7 +116,7 @@ class Stamps:
             is_proved = bool(outputs) and inputs == self._inputs(index)
             self._stamps[str(index)] = {"inputs": inputs if is_proved else "", "outputs": outputs}
 
-        yield passed
+        return passed
 
     def save(self) -> None:
         files.write_json(self._path, {"environment": self._environment, "steps": self._stamps})

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.store.folders import Environment
@@ -19,26 +18,14 @@ from orchestrator.matrix.model import Cell, XfailRule
 from orchestrator.protocol.ids import TestId
 from orchestrator.protocol.messages import BASETEMP_NOTE, Selector, Session, WorkerConfig
 from orchestrator.runner.core.actions import StartWorker
-from orchestrator.runner.job import Job, Options
+from orchestrator.runner.job import Job
+from orchestrator.runner.shell.context import Context
 from orchestrator.runner.shell.logs import Logs
-from orchestrator.runner.shell.process import events_file
 
 STOP_FILE = "stop"
+_SESSIONS = ".sessions"
 _NOT_PATHS = ("-k", "-m", "-p")
 _PATH_OPTIONS = ("--ignore", "--deselect", "--rootdir", "--confcutdir")
-
-
-class RunFacts(NamedTuple):
-    """What is the same for all the workers of a run."""
-
-    root: Path
-    jobs: Mapping[str, Job]  # by cell
-    options: Options
-    gpus: Gpus
-    logs: Logs
-    capacity: int
-    uid: str
-    has_several_cells: bool
 
 
 def located(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
@@ -132,22 +119,21 @@ def machine_matches(rule: XfailRule, gpus: Gpus, devices: Sequence[Gpu]) -> bool
     return True
 
 
-def config_for(
-    start: StartWorker, job: Job, facts: RunFacts, devices: Sequence[Gpu]
-) -> WorkerConfig:
-    cell, group, root, logs = job.cell, start.group, facts.root, facts.logs
+def config_for(start: StartWorker, context: Context, devices: Sequence[Gpu]) -> WorkerConfig:
+    job = context.jobs[start.cell]
+    cell, group, root, logs = job.cell, start.group, context.root, context.logs
     cwd, args = root / cell.cwd, [*cell.pytest_args, *job.pytest_args]
     pyargs = "--pyargs" in args
     return WorkerConfig(
         root=str(root),
         identity={
             "index": start.slot,
-            "count": facts.capacity,
+            "count": context.capacity,
             "folder": str(host.common_folder()),
         },
-        session=session_of(start, facts.uid, logs, facts.has_several_cells),
+        session=_session(start, context),
         role="tests" if start.role == "command" else start.role,
-        events_file=str(events_file(logs, start.worker)),
+        events_file=str(logs.events(start.worker)),
         files=str(logs.prefix(start.worker)),
         stop_file=str(logs.folder / STOP_FILE),
         tests=from_cwd(cell.tests, root, cwd, are_paths=True, pyargs=pyargs),
@@ -177,7 +163,7 @@ def config_for(
         xfail=[
             {"error": rule.error, "reason": rule.reason, "paths": list(rule.paths)}
             for rule in cell.xfail
-            if machine_matches(rule, facts.gpus, devices)
+            if machine_matches(rule, context.gpus, devices)
         ],
         secrets=dict(logs.secrets),
         shuffle_seed=job.shuffle_seed or 0,
@@ -185,22 +171,20 @@ def config_for(
             logs.folder / ("coverage" + re.sub(r"\W", "-", f"/{cell.cwd}").rstrip("-"))
         ),
         hooks_set_coverage=start.hooks_set_coverage,
-        apply_coverage_threshold=not facts.options.shard,
+        apply_coverage_threshold=not context.options.shard,
         plan=job.plan,
         round=start.round,
     )
 
 
-_SESSIONS = ".sessions"
-
-
-def session_of(start: StartWorker, run_uid: str, logs: Logs, is_one_of_several: bool) -> Session:
-    uid = hashlib.sha256(ascii((run_uid, start.cell)).encode()).hexdigest()[:32]
+def _session(start: StartWorker, context: Context) -> Session:
+    uid = hashlib.sha256(ascii((context.uid, start.cell)).encode()).hexdigest()[:32]
+    has_others = len(context.jobs) > 1 or context.options.has_siblings
     return Session(
         cell=start.cell,
         uid=uid,
-        folder=str(logs.raw / _SESSIONS / uid[:8]),
-        is_one_of_several=is_one_of_several,
+        folder=str(context.logs.raw / _SESSIONS / uid[:8]),
+        is_one_of_several=has_others and not context.options.is_experiment,
         has_lead=start.has_lead,
         limit=start.limit,
     )
