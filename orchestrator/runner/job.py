@@ -1,4 +1,4 @@
-"""What a run is asked to do, and who it tells."""
+"""What a run is asked to do, and to whom it reports."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -70,7 +70,7 @@ class Progress(NamedTuple):
 
 
 class Listener(Protocol):
-    """Is told what happens while a run goes on."""
+    """Receives a run's messages, results and progress as it goes on."""
 
     def say(self, text: str) -> None: ...
 

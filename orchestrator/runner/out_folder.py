@@ -15,7 +15,7 @@ REPORT_FILES = ("report.json", "junit.xml", "report.html")
 
 
 def claim_folder(root: Path, out: Path | None) -> Path:
-    """A new folder for a run's files, or `out`, less what an earlier run wrote there."""
+    """Make a new folder for a run's files, or clear `out` of what an earlier run wrote."""
     if out is None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         folder = files.state_folder(root, "runs", name)

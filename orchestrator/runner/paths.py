@@ -38,7 +38,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 
 def survey(job: Job, root: Path) -> Survey:
-    """Look at the files that seem to be the suite's. It only decides how many workers start."""
+    """Guess at the suite from its files. The guess only decides how many workers start."""
     cell = job.cell
     if all(group.command for group in cell.groups):
         return Survey()
@@ -58,6 +58,6 @@ def paths_on_disk(cell: Cell, root: Path) -> set[str]:
 
 
 def paths_not_on_disk(cell: Cell, root: Path) -> Iterator[tuple[str, str]]:
-    """Each entry that matches nothing, after its group's name."""
+    """Yield the group's name and the entry for each `paths` entry that matches no file."""
     for group in cell.groups:
         yield from ((group.name, entry) for entry in group.paths if not _is_on_disk(entry, root))

@@ -16,7 +16,7 @@ _PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
 
 
 def secrets_in(cells: Iterable[Cell], environ: Mapping[str, str]) -> dict[str, str]:
-    """Each secret in every spelling that it is likely to be printed in, with what stands for it."""
+    """Map each likely spelling of each secret to the text that replaces it."""
     found: dict[str, str] = {}
     for cell in cells:
         urls = [cell.settings.get(key) for key in WITH_INDEX_URLS]

@@ -10,10 +10,10 @@ from orchestrator.protocol.messages import Activity, unreachable
 from orchestrator.protocol.outcomes import FAILING, Outcome, Result
 from orchestrator.runner.core.events import Reported, WorkerExited
 
-# Beside what a worker says that it begins: before its first word, and between two things.
+# What a worker has said that it begins, or "launch" before its first event and "idle" in between.
 Doing = Activity | Literal["launch", "idle"]
 
-# Frames of pytest and the worker, in Python and C, are most of a stack and none of its news.
+# Frames of pytest and the worker, in Python and C, make up most of a stack and explain nothing.
 _OWN_FRAMES = re.compile(
     r'^  (File ".*[/\\](_pytest|pluggy|pytest_run_parallel|orchestrator[/\\]worker)[/\\]'
     r'|Binary file ".*[/\\](lib)?python[^/\\]*",).*\n',
@@ -79,6 +79,7 @@ def blame(doing: Doing, end: WorkerExited, timeout: str | None, failures: str, w
 
 
 def _of_no_test(result: Result, who: str, when: str) -> Result:
+    """Word a death or hang that no test is to blame for, with pytest's last error as its cause."""
     details = "\n".join(filter(None, (result.get("output"), result.get("details"))))
     cause = next((line for line in reversed(details.splitlines()) if line[:2] == "E "), "")
     verb = "hung" if result["outcome"] == "timeout" else "died"

@@ -1,4 +1,4 @@
-"""One cell's part of a run: its phase, and its side of the talk with its workers."""
+"""One cell's part of a run: its phase, and how it starts, hears and answers its workers."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Admission:
             self._started_within.add(worker)
 
     def admit(self, worker: str, group: str, limit: WorkerLimit) -> bool:
-        """Take a worker's word for a limit, and say whether that worker may stay."""
+        """Adopt the limit that a worker reports if stricter. True if that worker may stay."""
         limits = get_args(WorkerLimit)
         if limits.index(limit) > limits.index(self.limit):
             self.limit, self._started_within, self._kept = limit, set(), {}
@@ -137,7 +137,7 @@ class CellRun:
         ]
 
     def may_yield(self, worker: Worker) -> bool:
-        # One that has done nothing yet stays, or starting and yielding could go on for ever.
+        # A worker that has run no test stays, or starting and yielding could go on for ever.
         return worker.tests_run > 0 and not self._assignments[worker].holds_work
 
     def _may_get_more(self, assignment: Assignment) -> bool:
@@ -384,8 +384,7 @@ class CellRun:
         for worker in self._assignments:
             if worker.name == prepared and worker.is_joining:
                 worker.answer(True)
-        # A lead that is not needed stops before the suite's own code, and the workers meet
-        # whatever it meets up to there.
+        # An unneeded lead has run none of the suite's code, so the workers meet its error too.
         if event["e"] == "abort" and self.lead.is_needed and process is self.lead.process:
             self._work.problem(event["message"], event["kind"])
             self.stop()

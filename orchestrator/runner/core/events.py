@@ -64,7 +64,7 @@ class ExitStatus(NamedTuple):
 
 
 class SanitizerReport(NamedTuple):
-    """What a sanitizer wrote, and its worker did not live to tell."""
+    """A sanitizer's report that its worker died before passing on."""
 
     headline: str
     text: str
@@ -83,11 +83,11 @@ class WorkerExited(NamedTuple):
 
     worker: str
     status: ExitStatus
-    log: str = ""  # since it last began something
+    log: str = ""  # from where the worker last began something
     output: str = ""  # what pytest had captured of the running test
     strays: Sequence[str] = ()  # what it left running, which has been ended
     report: SanitizerReport | None = None
-    sanitizer_missing: str | None = None  # says so, if the group's sanitizer was not in it
+    sanitizer_missing: str | None = None  # a message, if the group's sanitizer never loaded
     reported: Reported | None = None  # for a group with `junit`
 
 

@@ -36,7 +36,7 @@ class History(NamedTuple):
     def after(
         self, cell: Cell, saw_everything: bool, is_gone: Callable[[str, str], bool]
     ) -> History:
-        """Add a run's results. If it `saw_everything`, drop what its groups no longer have."""
+        """Add a run's results. With `saw_everything`, drop what its groups no longer have."""
         replaced = cell.get("groups", []) if saw_everything else []
         failed = {
             test: group
@@ -77,7 +77,7 @@ def _longest(seconds: Mapping[str, float]) -> dict[str, float]:
 def _without_context_time(cell: Cell, long: Mapping[str, float]) -> dict[str, float]:
     """Take the making of a context out of each GPU worker's first test.
 
-    It is timed as in the last run if it was long then, and else as its module's next longest.
+    That test gets its time of the last run if it was long then, and else its module's next longest.
     """
     workers = (worker for worker in cell.get("workers", []) if worker.get("gpus"))
     firsts = {test_id for worker in workers for test_id in worker["tests"][:1]}

@@ -317,7 +317,7 @@ class CellWork:
             queue.close()
 
     def conclude(self) -> None:
-        """Note what only the end can show."""
+        """Add the notices and problems that are known only once the cell has ended."""
         for queue in self.pytest_queues:
             if self.tally.threaded_nothing(queue.group):
                 self.notice(f"group {queue.group.name} is threaded but threaded no test")

@@ -82,7 +82,7 @@ class Worker:
 
     @property
     def age(self) -> float:
-        """Seconds since its launch, less any wait for the lead."""
+        """Seconds since the worker's launch, less any wait for the lead."""
         return self._outbox.now - self._launched
 
     @property
@@ -92,7 +92,7 @@ class Worker:
 
     @property
     def subject(self) -> str:
-        """The module or the test that it has last begun."""
+        """The module or the test that the worker has last begun."""
         return self._begun["subject"]
 
     def _now_doing(self, doing: Doing) -> None:
@@ -217,7 +217,7 @@ class Worker:
         self._outbox.add(Signal(self.name, "stacks"))
 
     def of_the_running_test(self, result: Result) -> Result:
-        """Complete a result that the worker could not report, from what it said as it began."""
+        """Fill in a result that the worker could not report, from the test's `begin`."""
         result = {**result, "seconds": round(self.seconds_on_this, 3), "worker": self.name}
         result["threads"] = self._begun.get("threads", 1)
         if "nodeid" in self._begun:

@@ -24,7 +24,7 @@ from orchestrator.runner.shell.logs import Logs
 
 
 class Command:
-    """Make it just before the command starts. Its `group` has `{out}` filled in."""
+    """Fills in `{out}` in `group`, and reads what the command writes after this is made."""
 
     def __init__(self, start: StartWorker, cell: Cell, root: Path, logs: Logs) -> None:
         group, self._cell, self._root, self._secrets = start.group, cell, root, logs.secrets
@@ -133,7 +133,7 @@ class Command:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """What a write changes, and `chmod` or `chown` does not."""
+    """Return a file's size and time, which a write changes and `chmod` or `chown` does not."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 

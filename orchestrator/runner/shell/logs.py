@@ -56,7 +56,7 @@ class Logs:
         self.raw = raw or folder
 
     def prefix(self, worker: str) -> Path:
-        """The worker's files are this plus a suffix."""
+        """The path that a worker's files have, less their suffixes."""
         return self.raw / worker
 
     def log(self, worker: str) -> Path:

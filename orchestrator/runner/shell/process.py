@@ -107,7 +107,7 @@ class WorkerProcess:
         self._system.signal(self._process, kind)
 
     def conclude(self) -> WorkerExited:
-        """Clean up and say how it ended, once it has exited and its last events are read."""
+        """Clean up after the exit and describe it. Call this after reading the last events."""
         strays = self._system.end_leftovers(self.start.worker, self._process)
         self._listener.join(0.5)
         self._open_log.close()

@@ -42,7 +42,7 @@ class System(abc.ABC):
 
     @abc.abstractmethod
     def status(self, code: int, log: str = "") -> ExitStatus:
-        """`log` is the end of what the process wrote, for systems whose codes say too little."""
+        """Explain an exit code. `log` is the process's last output, as a code may say little."""
 
     @abc.abstractmethod
     def end_leftovers(self, name: str, process: subprocess.Popen[bytes]) -> list[str]:

@@ -25,7 +25,7 @@ if not task.endswith(b"."):
 
 
 class Janitor:
-    """Takes the mark of the run's processes and its logs. Secrets reach it through a pipe."""
+    """Starts the waiting process. The run's mark, logs and secrets reach it through a pipe."""
 
     def __init__(self, mark: str, logs: Logs) -> None:
         package_parent = os.path.dirname(os.path.dirname(orchestrator.__file__))

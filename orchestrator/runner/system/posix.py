@@ -92,6 +92,7 @@ class Posix(System):
         }
 
     def _candidates(self) -> list[psutil.Process]:
+        """The processes that may be leftovers: our children if we adopt orphans, else all."""
         import psutil
 
         try:
@@ -111,11 +112,11 @@ class Posix(System):
         return descendants.end_each(lambda: list(filter(is_leftover, self._candidates())))
 
     def _is_anothers(self, pid: int) -> bool:
-        """A child of the program that hosts the run, such as nox."""
+        """Whether a child belongs to the program that hosts the run, such as nox."""
         return pid in self._children_before or _group_of(pid) == os.getpgrp()
 
     def tidy(self, living: Collection[int]) -> None:
-        """An adopted orphan that has exited must not linger: a test may wait for it to go."""
+        """Reap adopted orphans that have exited, since a test may wait for one to go."""
         if sys.platform != "linux" or not self._is_adopting:
             return
         with contextlib.suppress(OSError):

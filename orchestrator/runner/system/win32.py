@@ -96,7 +96,7 @@ def _has_exited(pid: int, wait_seconds: float = 0) -> bool:
 
 
 def send_ctrl_break(group: int) -> None:
-    """It does nothing when there is no console."""
+    """Send Ctrl-Break to a process group. Without a console this does nothing."""
     _console_event(_CTRL_BREAK_EVENT, group)
 
 
@@ -123,7 +123,7 @@ class Job:
         return [pid for pid in found.ids[: found.listed] if not _has_exited(pid)]
 
     def kill(self, exit_code: int, wait_seconds: float = 0) -> None:
-        """A process keeps its files open until it has exited, which takes a moment."""
+        """End all the processes, and wait: each keeps its files open until it has exited."""
         pids, deadline = self.living(), time.monotonic() + wait_seconds
         _terminate_job(self._handle, exit_code)
         for pid in pids:

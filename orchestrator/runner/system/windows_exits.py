@@ -45,7 +45,7 @@ _FATAL_ERROR = re.compile(r"Fatal Python error: ([^\r\n]*)")
 
 
 def status(code: int, log: str) -> ExitStatus:
-    """Only `log` tells an abort from `exit(3)`."""
+    """Explain an exit code. Only `log` tells an abort from `exit(3)`."""
     if code == _RAISED_SIGNAL and (errors := _FATAL_ERROR.findall(log)):
         return ExitStatus("crash", _SIGNALS.get(errors[-1], "SIGABRT"))
     if code in (KILLED, _CTRL_C):

@@ -12,7 +12,7 @@ class Inventory:
     """Takes what workers report of modules and tests, and tells what is new."""
 
     def __init__(self, views: Mapping[str, str], running: Collection[str]) -> None:
-        """`views` gives each group's view, and `running` names the groups that get workers."""
+        """`views` gives each group's view (see `planner`); `running` groups get workers."""
         self.views = views
         self.modules: dict[str, None] = {}  # in pytest's order
         self.tests: dict[str, dict[str, str]] = {}  # module -> id -> group
@@ -29,6 +29,7 @@ class Inventory:
         self.modules.update(dict.fromkeys(modules))
 
     def await_collection(self, module: str, view: str, groups: Sequence[str]) -> None:
+        """Note that a view is yet to import a module, which may hold tests of `groups`."""
         self._awaited[module, view] = groups
         self._open_chances.update(groups)
 
@@ -68,6 +69,7 @@ class Inventory:
         return new
 
     def _speaks_for(self, view: str, group: str) -> bool:
+        """Whether what a view collects decides which tests a group has."""
         return group not in self._running or self.views[group] == view
 
     def _disputed(self, module: str) -> dict[str, str]:

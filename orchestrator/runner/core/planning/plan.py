@@ -51,12 +51,12 @@ class CellPlan(NamedTuple):
         """Whether to start a lead beside the first workers, before one has asked for it."""
         groups = [group for group in map(self.job.cell.group, self.running) if not group.command]
         if any((own.env, own.sanitizer) != (groups[0].env, groups[0].sanitizer) for own in groups):
-            return False  # it runs with those of the group that asks
+            return False  # a lead needs the `env` and sanitizer of the group that asks for it
         is_likely = self.survey.may_have_session_hooks and self.likely_modules(has_xdist)
         return bool(is_likely) or self.history.had_lead or self.job.had_lead
 
     def scout_among(self, groups: list[str]) -> str:
-        """The group whose worker goes first. Any finds the modules, so pick one with work."""
+        """Pick the group whose worker lists the modules. Any can, so prefer one with work."""
         job = self.job
         named = [module_of(word) for word in (*job.pytest_args, *(job.only or ()))]
         modules = (name for name in named[:_MOST_NAMES_LOOKED_AT] if name.endswith(".py"))
@@ -83,6 +83,7 @@ def candidates(cell: Cell, module: str) -> list[str]:
 
 
 def groups_below(cell: Cell, folder: str) -> list[str]:
+    """The groups with a `paths` entry inside a folder."""
     return [
         group.name
         for group in cell.groups
@@ -91,7 +92,7 @@ def groups_below(cell: Cell, folder: str) -> list[str]:
 
 
 def views(cell: Cell) -> dict[str, str]:
-    """For each group, the last of the groups that have the same `env`."""
+    """Name each group's view, after the last of the groups that have the same `env`."""
     groups = [group for group in cell.groups if not group.command]
     return {own.name: [peer for peer in groups if peer.env == own.env][-1].name for own in groups}
 

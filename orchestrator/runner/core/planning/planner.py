@@ -108,6 +108,7 @@ class Planner:
         ]
 
     def _imports(self, modules: list[str], in_views: set[str]) -> Work:
+        """Queue each module once for each of these views that may have tests in it."""
         work: Work = []
         by_group: dict[str, list[str]] = {}
         for module in filter(self.selection.reaches_into, modules):

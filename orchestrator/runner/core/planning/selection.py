@@ -67,10 +67,11 @@ class Selection:
         return not self._only.isdisjoint(TestId.parse(test_id).holders())
 
     def reaches_into(self, module: str) -> bool:
+        """Whether a module may hold selected tests, as far as their names tell."""
         return module in self._names or self._is_named(module)
 
     def among(self, tests: Mapping[str, str]) -> dict[str, str]:
-        """The tests to run, with their groups. Those that a script runs are not run again."""
+        """Keep the tests that are selected, less those that a script runs."""
         return {
             test_id: group
             for test_id, group in tests.items()

@@ -14,7 +14,7 @@ _STARTS_TO_STAY_IDLE = 4
 
 
 class Outlook(NamedTuple):
-    """A group's waiting work, and the workers that it has for it. The queue is only to be read."""
+    """A group's waiting work and workers, for the scheduler. The queue is only to be read."""
 
     cell: str
     queue: GroupQueue
@@ -26,10 +26,6 @@ class Outlook(NamedTuple):
     spares: int  # idle workers that it should have, to take over from those that it will lose
     is_full: bool  # it may have no further worker now
     is_overdue: bool  # its work has waited beside idle CPUs for longer than a start takes
-
-    @property
-    def seconds_each(self) -> float:
-        return (self.seconds or 0) / max(1, self.staying)
 
 
 class Crew:

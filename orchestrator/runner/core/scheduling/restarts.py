@@ -26,9 +26,9 @@ class RestartPolicy:
         self._after_restarts: set[str | None] = set()  # the test that was next at each
 
     def note_result(self, failed: bool, starts_worth: float, first_test: str | None) -> None:
-        """`starts_worth`: the test's time, as a multiple of a worker's start.
+        """Earn or lose credit by a test that took `starts_worth` times a worker's start.
 
-        `first_test` is its id, if its worker had run no other.
+        `first_test` is the test's id, if its worker had run no other.
         """
         if failed and first_test and first_test in self._after_restarts:
             self._credit -= _COST_OF_A_USELESS_RESTART
@@ -58,7 +58,7 @@ class Turnover:
         self.modules.add(module)
 
     def expected(self, module: str, tests_run: int, tests_left: int, *, is_sure: bool) -> int:
-        """The losses still to come. If it must be `is_sure`, an earlier run alone is not enough."""
+        """Estimate the losses to come. With `is_sure`, an earlier run alone is no evidence."""
         lost = self.losses[module]
         as_before = self._before[module] - lost if lost or not is_sure else 0
         at_this_rate = min(

@@ -98,6 +98,7 @@ class Scheduler:
 
 
 def _outweighs(request: StartRequest, queue: GroupQueue, workers: int) -> bool:
+    """Whether a request has more work than each of a queue's workers, by more than a start."""
     return request.seconds > (queue.seconds_left() or 0) / workers + queue.timing.start_seconds
 
 
@@ -137,7 +138,7 @@ def _request(outlook: Outlook, contexts: int) -> StartRequest | None:
     if queue.scripts_waiting > outlook.fresh:
         return StartRequest(seconds or 0, cell, queue, "a retry or replay needs a fresh process")
     cost = queue.timing.start_seconds + CONTEXT_SECONDS * contexts * bool(queue.group.gpus)
-    if seconds is None or outlook.idle >= queue.takers() or outlook.seconds_each <= cost:
+    if seconds is None or outlook.idle >= queue.takers() or seconds / staying <= cost:
         return None
     reason = f"{seconds:.1f} s of work wait for {staying}"
     return StartRequest(seconds / (staying + 1), cell, queue, reason)

@@ -50,6 +50,7 @@ class Shares:
                 shares.append(Share(module, short))
 
     def _is_open(self, share: Share, taker: object) -> bool:
+        """Whether a worker may take from the front of a share."""
         return share.taker is None or share.taker is taker or not self.may_reorder
 
     def _is_put_off(self, share: Share) -> bool:

@@ -83,7 +83,7 @@ class Timing:
         self._running.pop(module, None)
 
     def note_running(self, ages: Mapping[str, float]) -> None:
-        """By module, the age of its oldest test that is still running."""
+        """Take the age of each module's oldest test that is still running."""
         self._changed.update(self._running, ages)
         self._running = dict(ages)
 
@@ -143,12 +143,12 @@ class Timing:
         return self._total
 
     def tests_left(self) -> int:
-        """At least this many wait: a module that is new counts as one."""
+        """The least number of tests that wait: a module with no timings counts as one."""
         sums = self._sums()
         return round(sums.waiting_tests + sums.unknown_modules)
 
     def seconds_left(self) -> float | None:
-        """Of the work that no worker holds. None if nothing has been timed, now or before."""
+        """Estimate the work that no worker holds. None if nothing has ever been timed."""
         sums = self._sums()
         seconds, tests, modules = sums.sample_seconds, sums.sample_tests, sums.sample_modules
         if not modules:
