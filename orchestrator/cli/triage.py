@@ -22,13 +22,11 @@ from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.common import printable
 from orchestrator.triage import remedies
 from orchestrator.triage.checking import Checker
-from orchestrator.triage.evidence import Bumps, key_of
-from orchestrator.triage.findings import Finding, findings_of, paragraphs
-from orchestrator.triage.investigation import investigate
+from orchestrator.triage.findings import Finding, paragraphs
+from orchestrator.triage.investigation import findings_of, investigate, with_owners
 from orchestrator.triage.matrix_text import Edit
-from orchestrator.triage.owners import with_owners
 from orchestrator.triage.survey import one_of_each, survey
-from orchestrator.triage.trials import TrialRunner
+from orchestrator.triage.trials import Bumps, TrialRunner, key_of
 
 EXAMPLE = "orchestrator triage artifact.zip --apply"
 _SHARE_FOR_CAUSES = 0.5  # of the budget; with --apply, the rest is for checking the change

@@ -13,12 +13,11 @@ from orchestrator.record.types import FAILING, Cell, Record, module_of
 from orchestrator.reports.common import counted, first_few
 from orchestrator.runner.job import Job
 from orchestrator.triage import remedies, survey
-from orchestrator.triage.evidence import Key, is_a_test, key_of
 from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Conclusion, Trial
+from orchestrator.triage.investigation import with_owners
 from orchestrator.triage.matrix_text import Edit
-from orchestrator.triage.owners import with_owners
-from orchestrator.triage.trials import NO_TRACEBACKS, TrialRunner
+from orchestrator.triage.trials import NO_TRACEBACKS, Key, TrialRunner, is_a_test, key_of
 
 _CLEAN_RUNS = 4  # in a row; every second one has iterations
 _MOST_RUNS = 16

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.files import shell_words
 from orchestrator.protocol.outcomes import RaceOwner
 from orchestrator.record.causes import Failure, grouped
-from orchestrator.record.types import Record
 from orchestrator.reports.common import first_few
-from orchestrator.triage import evidence, inquiry, survey
-from orchestrator.triage.evidence import Bumps, Key
+from orchestrator.triage import survey
 from orchestrator.triage.inquiry import CauseName, Conclusion
-from orchestrator.triage.investigation import OpenInquiry
 
 _REPEATS_TO_SHOW = {"flaky": 20, "threads": 5, "load": 3}
 
@@ -55,49 +52,6 @@ class Finding(NamedTuple):
             "process": f"the copies share {state or 'a setting'}, of the whole process",
         }.get(self.owner or "", "the race may be a real bug")
         return f"CRASHES with copies: {text}" if self.crashes else text
-
-
-def findings_of(
-    inquiries: Sequence[OpenInquiry],
-    in_all_cells: Mapping[Key, Sequence[Failure]],
-    record: Record,
-    report: str,
-    bumps: Bumps | None,
-) -> Iterator[Finding]:
-    """A finding for each failure. `in_all_cells` adds the repeats of those that were surveyed."""
-    follows = evidence.axes_followed(record, (test_id for _, test_id in in_all_cells))
-    for held in inquiries:
-        conclusion, tried = held.conclusion, held.inquiry.counts
-        culprits, is_race, versions = conclusion.culprits, conclusion.cause == "threads", None
-        if conclusion.shown_by.company == "neighbours":
-            beside = evidence.neighbours(record, held.failure.test)
-            longest = [max(tests, key=lambda test: test["seconds"])["id"] for _, tests in beside]
-            culprits = tuple(dict.fromkeys(longest))
-        if bumps and conclusion.cause == "dependency":
-            versions = {name: bumps.change(held.failure.cell, name) for name in culprits}
-        fewest_threads = conclusion.shown_by.threads if is_race and not held.note else None
-        # A rare race passes a few times with any fixtures, so the first of its cluster must agree.
-        is_separable = is_race and held.cluster[0].passes_with_own_fixtures
-        is_separable &= not tried.failed(inquiry.OWN_FIXTURES)
-        for surveyed in held.cluster:
-            for cell, test in in_all_cells[evidence.key_of(surveyed.failure)]:
-                yield Finding(
-                    cell=cell["id"],
-                    test=test["id"],
-                    cause=conclusion.cause,
-                    culprits=culprits,
-                    counts=surveyed.counts.by_label | tried.by_label,
-                    command=command_for(report, Failure(cell, test), conclusion),
-                    group=test["group"],
-                    follows=follows[test["id"]],
-                    fewest_threads=fewest_threads,
-                    shared_fixtures=tuple(test.get("shared_fixtures", ())) if is_race else (),
-                    like=None if test is held.failure.test else held.failure.test["id"],
-                    note=held.note,
-                    passes_with_own_fixtures=is_separable and surveyed.passes_with_own_fixtures,
-                    culprits_race=conclusion.culprits_race,
-                    versions=versions,
-                )
 
 
 def command_for(report: str, failure: Failure, conclusion: Conclusion) -> str:

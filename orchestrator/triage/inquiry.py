@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from orchestrator.triage.evidence import Counts
-
 T = TypeVar("T")
 
 CauseName = Literal[
@@ -27,6 +25,29 @@ _AFTER_CULPRITS = "after the culprits alone"
 _ALL_IMPORTED = "with every test module imported"
 _OLD_PACKAGES = "with the packages of the green run"
 OWN_FIXTURES = "with per-thread fixtures"
+
+
+class Counts:
+    """How often a test failed in each experiment, by the experiment's description."""
+
+    def __init__(self) -> None:
+        self.by_label: dict[str, dict[str, int]] = {}  # as `--json` prints it
+
+    def add(self, label: str, failed: int, tried: int = 1) -> None:
+        failed, tried = self.failed(label) + failed, self.tried(label) + tried
+        self.by_label[label] = {"failed": failed, "trials": tried}
+
+    def failed(self, *labels: str) -> int:
+        return sum(self.by_label.get(label, {}).get("failed", 0) for label in labels)
+
+    def tried(self, *labels: str) -> int:
+        return sum(self.by_label.get(label, {}).get("trials", 0) for label in labels)
+
+    def always_failed(self, *labels: str) -> bool:
+        return 0 < self.failed(*labels) == self.tried(*labels)
+
+    def never_failed(self, *labels: str) -> bool:
+        return self.tried(*labels) > 0 == self.failed(*labels)
 
 
 class Trial(NamedTuple):

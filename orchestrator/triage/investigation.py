@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from orchestrator.errors import CannotRun
-from orchestrator.record.types import Record, module_of
+from orchestrator.protocol.ids import TestId, function_of
+from orchestrator.races.findings import in_the_project
+from orchestrator.races.judging import Verdict
+from orchestrator.record.causes import Failure, axis_followed, frames, grouped
+from orchestrator.record.types import FAILING, PASSING, Cell, Record, Test, module_of
 from orchestrator.runner import replay
-from orchestrator.triage import evidence, survey
+from orchestrator.triage import inquiry, survey
+from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Case, Inquiry, Trial
 from orchestrator.triage.survey import Cluster, Surveyed
-from orchestrator.triage.trials import Answer, TrialRunner
+from orchestrator.triage.trials import (
+    Answer,
+    Bumps,
+    Key,
+    TrialRunner,
+    is_a_test,
+    key_of,
+    neighbours,
+)
 
 _SLOW_SHARE = 0.02  # of the budget, for one trial
 _LONG_RUN_SHARE = 0.05
 _AT_ONCE = 4  # inquiries; few, so that a short budget still brings the largest to an end
 _MOST_CHECKED = 8
+_LEAST_SECONDS, _SECONDS_A_FUNCTION = 30, 2
 OUT_OF_TIME = "this is the likeliest cause; the time budget ran out, so raise --budget to be sure"
 
 
@@ -53,8 +68,8 @@ def _case(surveyed: Surveyed, record: Record, runner: TrialRunner, budget: float
         group_threads=group.threads,
         iterations=group.iterations,
         earlier=() if group.command else tuple(replay.before(*failure)),
-        has_neighbours=bool(evidence.neighbours(record, failure.test)),
-        skips_imports=evidence.is_a_test(failure.test)
+        has_neighbours=bool(neighbours(record, failure.test)),
+        skips_imports=is_a_test(failure.test)
         and not group.command
         and runner.job(failure.cell).cell.collect != "all"
         and len({module_of(test["id"]) for test in failure.cell["tests"]}) > 1,
@@ -120,3 +135,105 @@ def _odd_functions(held: OpenInquiry, runner: TrialRunner) -> set[str]:
     answers = runner.run([(functions[name].failure, Trial()) for name in others])
     odd = not fails_alone
     return {name for name, failed in zip(others, answers, strict=True) if failed is odd}
+
+
+def findings_of(
+    inquiries: Sequence[OpenInquiry],
+    in_all_cells: Mapping[Key, Sequence[Failure]],
+    record: Record,
+    report: str,
+    bumps: Bumps | None,
+) -> Iterator[Finding]:
+    """A finding for each failure. `in_all_cells` adds the repeats of those that were surveyed."""
+    follows = axes_followed(record, (test_id for _, test_id in in_all_cells))
+    for held in inquiries:
+        conclusion, tried = held.conclusion, held.inquiry.counts
+        culprits, is_race, versions = conclusion.culprits, conclusion.cause == "threads", None
+        if conclusion.shown_by.company == "neighbours":
+            beside = neighbours(record, held.failure.test)
+            longest = [max(tests, key=lambda test: test["seconds"])["id"] for _, tests in beside]
+            culprits = tuple(dict.fromkeys(longest))
+        if bumps and conclusion.cause == "dependency":
+            versions = {name: bumps.change(held.failure.cell, name) for name in culprits}
+        fewest_threads = conclusion.shown_by.threads if is_race and not held.note else None
+        # A rare race passes a few times with any fixtures, so the first of its cluster must agree.
+        is_separable = is_race and held.cluster[0].passes_with_own_fixtures
+        is_separable &= not tried.failed(inquiry.OWN_FIXTURES)
+        for surveyed in held.cluster:
+            for cell, test in in_all_cells[key_of(surveyed.failure)]:
+                yield Finding(
+                    cell=cell["id"],
+                    test=test["id"],
+                    cause=conclusion.cause,
+                    culprits=culprits,
+                    counts=surveyed.counts.by_label | tried.by_label,
+                    command=command_for(report, Failure(cell, test), conclusion),
+                    group=test["group"],
+                    follows=follows[test["id"]],
+                    fewest_threads=fewest_threads,
+                    shared_fixtures=tuple(test.get("shared_fixtures", ())) if is_race else (),
+                    like=None if test is held.failure.test else held.failure.test["id"],
+                    note=held.note,
+                    passes_with_own_fixtures=is_separable and surveyed.passes_with_own_fixtures,
+                    culprits_race=conclusion.culprits_race,
+                    versions=versions,
+                )
+
+
+def axes_followed(record: Record, test_ids: Iterable[str]) -> dict[str, str | None]:
+    """For each test, the axes that part the cells where it failed from those where it passed."""
+    cells: dict[str, tuple[list[Cell], list[Cell]]] = {test_id: ([], []) for test_id in test_ids}
+    for cell in record["cells"]:
+        for test in cell["tests"]:
+            if test["id"] in cells and test["outcome"] in FAILING | PASSING:
+                red, green = cells[test["id"]]
+                (red if test["outcome"] in FAILING else green).append(cell)
+    return {test_id: axis_followed(*sides) for test_id, sides in cells.items()}
+
+
+def with_owners(
+    findings: Sequence[Finding], record: Record, runner: TrialRunner, seconds: float
+) -> Iterator[Finding]:
+    """The same findings. A race that no trial has explained within `seconds` stays `unknown`."""
+    cells = {cell["id"]: cell for cell in record["cells"]}
+    tests = {(name, test["id"]): test for name, cell in cells.items() for test in cell["tests"]}
+    first: dict[str, Finding] = {}  # of each function
+    for finding in findings:
+        if finding.cause == "threads" and TestId.parse(finding.test).name:
+            first.setdefault(function_of(finding.test), finding)
+    seconds = min(seconds, _LEAST_SECONDS + _SECONDS_A_FUNCTION * len(first))
+    deadline, left = time.monotonic() + seconds, len(first)
+    verdicts: dict[str, Verdict] = {}
+    files: dict[str, list[str]] = {}
+    for (name, group), own in grouped(((f.cell, f.group), f.test) for f in first.values()).items():
+        share, left = (deadline - time.monotonic()) * len(own) / left, left - len(own)
+        if hunt := share > 0 and runner.pause_copies(cells[name], group, own, share):
+            files.update((function_of(test), names) for test, names in hunt.files.items())
+            for found in hunt.found:
+                if found.verdict.owner != "unknown":
+                    verdicts.update(dict.fromkeys(found.functions, found.verdict))
+    for finding in findings:
+        if finding.cause == "threads":
+            verdict = verdicts.get(function_of(finding.test))
+            finding = _owned(finding, verdict, tests.get((finding.cell, finding.test)))
+            if finding.owner == "unknown" and (names := files.get(function_of(finding.test))):
+                finding = finding._replace(owner="process", state=(names[-1],))
+            if finding.file:
+                finding = finding._replace(file=in_the_project(finding.file, runner.root))
+        yield finding
+
+
+def _owned(finding: Finding, verdict: Verdict | None, test: Test | None) -> Finding:
+    if test and test["outcome"] == "crashed":
+        finding = finding._replace(crashes=True)
+    if verdict and (verdict.owner == "library" or not finding.passes_with_own_fixtures):
+        finding = finding._replace(passes_with_own_fixtures=False)
+        file, line, _ = verdict.place
+        return finding._replace(owner=verdict.owner, file=file, line=line, state=(*verdict.state,))
+    if finding.crashes:  # fixtures of their own would only keep the copies from meeting
+        file, line, _ = [("", 0, ""), *(frames(test) if test else ())][-1]
+        finding = finding._replace(file=file or None, line=line or None)
+        return finding._replace(owner="library", passes_with_own_fixtures=False)
+    if finding.passes_with_own_fixtures:
+        return finding._replace(owner="test", state=finding.shared_fixtures)
+    return finding._replace(owner="unknown")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tomlkit
 from tomlkit.items import Array, InlineTable
@@ -14,7 +14,13 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.files import encoding_of
 from orchestrator.matrix.keys import SELECTORS
 from orchestrator.matrix.model import Cell
-from orchestrator.triage.entries import Entry
+
+
+class Entry(NamedTuple):
+    """One element of a group's `paths` or `uses`."""
+
+    key: Literal["paths", "uses"]
+    value: str
 
 
 class Edit(NamedTuple):

@@ -12,7 +12,7 @@ from orchestrator.races.hunt import Hunt
 from orchestrator.record import types
 from orchestrator.record.types import EVER_FAILED, Record, Test, module_of
 from orchestrator.reports.common import counted, printable
-from orchestrator.triage.entries import Entry
+from orchestrator.triage.matrix_text import Entry
 from orchestrator.triage.trials import TrialRunner
 
 _PAUSING_SECONDS = 30  # for each group

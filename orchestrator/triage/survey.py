@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from orchestrator.matrix.model import Group
 from orchestrator.protocol.ids import function_of
 from orchestrator.record.causes import Failure, group_alike
-from orchestrator.record.types import module_of
-from orchestrator.triage.evidence import Counts, copies_given, is_a_test, key_of
-from orchestrator.triage.trials import TrialRunner
+from orchestrator.record.types import Test, module_of
+from orchestrator.triage.inquiry import Counts
+from orchestrator.triage.trials import TrialRunner, is_a_test, key_of
 
 ONE_THREAD = "in bulk, on one thread"
 OWN_FIXTURES = "in bulk, with copies and per-thread fixtures"
@@ -53,6 +54,14 @@ class Surveyed(NamedTuple):
     @property
     def passes_with_own_fixtures(self) -> bool:
         return self.counts.never_failed(OWN_FIXTURES)
+
+
+def copies_given(test: Test, group: Group) -> int:
+    """How many copies the test was to have. An error in their set-up leaves fewer on record."""
+    was_to_have_copies = test.get("ended_early") or "single_thread_reason" not in test
+    if test["outcome"] == "error" and group.fixtures == "per-thread" and was_to_have_copies:
+        return max(test["threads"], group.threads)
+    return max(1, test["threads"])
 
 
 def unsurveyed(failure: Failure, runner: TrialRunner) -> Surveyed:

@@ -4,31 +4,110 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from orchestrator import files
-from orchestrator.errors import CannotRun
+from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine.host import available_cpus
 from orchestrator.matrix.model import Group
+from orchestrator.protocol.ids import TestId
 from orchestrator.races.hunt import Hunt
 from orchestrator.races.rounds import Rounds
-from orchestrator.record.causes import Failure, grouped, signatures
+from orchestrator.record.causes import Failure, failures, grouped, signatures
 from orchestrator.record.types import FAILING, Cell, Record, Test, module_of
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job, Options, Silent
 from orchestrator.runner.run import run
-from orchestrator.triage.evidence import Bumps, is_a_test, key_of, neighbours
 from orchestrator.triage.inquiry import Trial
 
+_OVERLAP_SECONDS = 0.1
 _MOST_NEIGHBOURS = 16
 _LEAST_TIMEOUT = 10
 _TIMEOUT_FACTOR = 20
 # Formatting a traceback takes far longer than most tests do, and nobody reads a trial's.
 NO_TRACEBACKS = "--tb=no"
 
+Key = tuple[str, str]  # a cell's id and a test's
 Answer = bool | CannotRun | None  # whether the test failed, why it cannot run, or out of time
+
+
+def key_of(failure: Failure) -> Key:
+    return failure.cell["id"], failure.test["id"]
+
+
+def is_a_test(test: Test) -> bool:
+    """Whether the entry is a test that ran, and not a module or class that was not collected."""
+    return bool(TestId.parse(test["id"]).name) and test["threads"] > 0
+
+
+def neighbours(record: Record, test: Test) -> list[tuple[Cell, list[Test]]]:
+    """For each other worker of the same run, the tests that it ran while this one did."""
+    start = test.get("at", 0) - _OVERLAP_SECONDS
+    end = start + test["seconds"] + 2 * _OVERLAP_SECONDS
+    by_worker: dict[str, tuple[Cell, list[Test]]] = {}
+    for cell in record["cells"]:
+        for other in cell["tests"]:
+            began, worker = other.get("at", 0), other.get("worker")
+            overlaps = began < end and began + other["seconds"] > start
+            if overlaps and worker and worker != test.get("worker") and is_a_test(other):
+                by_worker.setdefault(worker, (cell, []))[1].append(other)
+    return [
+        (cell, sorted(tests, key=lambda other: other["at"])) for cell, tests in by_worker.values()
+    ]
+
+
+def _pin(cell: Cell, name: str) -> str | None:
+    """The source or version that installs a package again as the cell had it."""
+    return cell.get("sources", {}).get(name) or cell["packages"].get(name)
+
+
+class Bumps:
+    """Compares each cell of a record with its namesake in an earlier one."""
+
+    def __init__(self, green: Record, red: Record) -> None:
+        self._green = {cell["id"]: cell for cell in green["cells"] if cell["packages"]}
+        self._passed: dict[str, set[str]] = {}
+        for name, cell in self._green.items():
+            ids = {test["id"] for test in cell["tests"] if test["outcome"] == "passed"}
+            self._passed[name] = ids | set(map(module_of, ids))
+        failing = list(dict.fromkeys(cell["id"] for cell, _ in failures(red)))
+        if failing and self._green.keys().isdisjoint(failing):
+            raise UsageError(
+                f"--since: that record did not run {failing[0]}, or any other cell that failed; "
+                "name a record of the same matrix"
+            )
+
+    def suspects(self, failure: Failure) -> tuple[str, ...]:
+        """The packages that differ, if the test passed in the green run."""
+        cell, test = failure
+        if test["id"] not in self._passed.get(cell["id"], ()):
+            return ()
+        green = self._green[cell["id"]]
+        names = sorted({*green["packages"], *cell["packages"]})
+        return tuple(name for name in names if _pin(green, name) != _pin(cell, name))
+
+    def between(self, cell: Cell, bumped: Collection[str]) -> Cell:
+        """The cell with the green run's packages, but for those that are named."""
+        green = self._green[cell["id"]]
+        packages, sources = {}, {}
+        for name in sorted({*green["packages"], *cell["packages"]}):
+            side = cell if name in bumped else green
+            if name in side["packages"]:
+                packages[name] = side["packages"][name]
+            if name in side.get("sources", {}):
+                sources[name] = side["sources"][name]
+        between: Cell = {**cell, "packages": packages, "sources": sources}
+        if "layer" in cell:  # an older version goes above the one that the environment has
+            moved = (name for name in packages if packages[name] != cell["packages"].get(name))
+            between["layer"] = [*cell["layer"], *moved]
+        return between
+
+    def change(self, cell: Cell, name: str) -> dict[str, str | None]:
+        """A package's version then and now. None where it was not installed."""
+        old = self._green[cell["id"]]["packages"].get(name)
+        return {"old": old, "new": cell["packages"].get(name)}
 
 
 class TrialRunner:

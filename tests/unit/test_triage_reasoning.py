@@ -6,10 +6,9 @@ import pytest
 
 from orchestrator.matrix.model import Group
 from orchestrator.record.causes import Failure
-from orchestrator.triage import entries, survey
-from orchestrator.triage.entries import Entry
-from orchestrator.triage.evidence import Counts
-from orchestrator.triage.inquiry import Case, Inquiry
+from orchestrator.triage import remedies, survey
+from orchestrator.triage.inquiry import Case, Counts, Inquiry
+from orchestrator.triage.matrix_text import Entry
 from orchestrator.triage.survey import clusters
 
 SUSPECT = Case(threads=4, group_threads=4, iterations=1, passed_on_one_thread=True)
@@ -183,7 +182,7 @@ def suite(**uses_by_module):
 
 
 def chosen(racing, tests, barred=None):
-    return [choice.entry for choice in entries.choose(racing, tests, barred)]
+    return [choice.entry for choice in remedies.choose(racing, tests, barred)]
 
 
 def test_one_fixture_stands_for_its_racing_users_and_an_autouse_one_does_not():
