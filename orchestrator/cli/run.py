@@ -108,7 +108,7 @@ def run_selection(
         runner = TrialRunner(root, finished.record, options._replace(shard=None), shared.say)
         for job in jobs:
             runner.use(job)
-        for line in review(finished.record, (selected.cell for selected in selection), runner):
+        for line in review((selected.cell for selected in selection), runner):
             shared.say(line)
     if finished.write_error:
         raise finished.write_error

@@ -129,6 +129,10 @@ class Failure(NamedTuple):
     cell: Cell
     test: Test
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.cell["id"], self.test["id"]
+
 
 class Cause(NamedTuple):
     """Failures that look alike, or one problem and the cells that have it."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.matrix import model
 from orchestrator.matrix.project import load_project
 from orchestrator.record.causes import Failure
-from orchestrator.record.types import FAILING, Cell, Record, module_of
+from orchestrator.record.types import FAILING, Cell, module_of
 from orchestrator.reports.common import counted, first_few
 from orchestrator.runner.job import Job
 from orchestrator.triage import remedies, survey
@@ -17,7 +17,7 @@ from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Conclusion, Trial
 from orchestrator.triage.investigation import with_owners
 from orchestrator.triage.matrix_text import Edit
-from orchestrator.triage.trials import NO_TRACEBACKS, Key, TrialRunner, is_a_test, key_of
+from orchestrator.triage.trials import NO_TRACEBACKS, Key, TrialRunner, is_a_test
 
 _CLEAN_RUNS = 4  # in a row; every second one has iterations
 _MOST_RUNS = 16
@@ -33,34 +33,29 @@ class Checker:
     """Writes the change, runs it, and writes it again with the races that then show."""
 
     def __init__(
-        self, project: model.Project, record: Record, runner: TrialRunner, report: str
+        self, findings: Sequence[Finding], project: model.Project, runner: TrialRunner, report: str
     ) -> None:
+        self._findings = {(finding.cell, finding.test): finding for finding in findings}
         self._before = project
-        self._record = record
         self._runner = runner
         self._report = report
-        self._texts: dict[str, str] = {}
-        self._findings: dict[Key, Finding] = {}
+        self._original_texts: dict[str, str] = {}
         self._left_out: set[Key] = set()  # failures that no change to the matrix mends
         self._unrepeatable: set[Key] = set()  # tests that fail with iterations on one thread too
         self._groups: dict[Key, str] = {}  # of each test, when it last ran
         self._was_cut_short = self._had_copies = False  # of the last run
-        self._edits: list[Edit] = []
-        self._recorded_jobs: dict[str, Job] = {}
         self._quick_seconds = min(_QUICK_SUITE_SECONDS, _QUICK_SUITE_SHARE * runner.seconds_left)
+        self._recorded_jobs = {cell["id"]: runner.job(cell) for cell in self._cells()}
 
-    def apply(self, findings: Sequence[Finding]) -> tuple[list[Edit], list[Finding], list[str]]:
+    def apply(self) -> tuple[list[Edit], list[Finding], list[str]]:
         """Return the edits as written, the races that showed only here, and what to say."""
-        self._findings = {(finding.cell, finding.test): finding for finding in findings}
         # What did not fail again stays in the runs, where it may yet show its race.
         known = {key for key, finding in self._findings.items() if finding.cause != "unreproduced"}
         self._left_out = {key for key in known if self._findings[key].cause not in _MENDABLE}
-        cells = [cell for cell in self._record["cells"] if self._modules(cell)]
-        self._recorded_jobs = {cell["id"]: self._runner.job(cell) for cell in cells}
         unmendable = set(self._left_out)
-        self._write()
+        edits = self._write()
         clean_runs, seconds = 0, 0.0
-        for number in range(_MOST_RUNS if self._edits else 0):
+        for number in range(_MOST_RUNS if edits else 0):
             iterations = self._iterations(seconds) if number % 2 and self._had_copies else 1
             began = time.monotonic()
             failed = self._run(iterations)
@@ -70,7 +65,7 @@ class Checker:
                 break
             if failed and self._learn(failed, iterations):
                 clean_runs = 0
-                self._write()
+                edits = self._write()
             elif not self._was_cut_short:
                 clean_runs += 1
             if self._was_cut_short or clean_runs >= (_CLEAN_RUNS if self._had_copies else 1):
@@ -78,34 +73,35 @@ class Checker:
         shown = (finding for key, finding in self._findings.items() if key not in known)
         new = [finding for finding in shown if finding.cause == "threads" and "::" in finding.test]
         failing = sorted({test for _, test in self._left_out - unmendable})
-        remarks = list(_remarks(self._edits, new, failing, clean_runs)) if self._edits else []
-        return self._edits, new, remarks
+        remarks = list(_remarks(edits, new, failing, clean_runs)) if edits else []
+        return edits, new, remarks
 
     def _iterations(self, seconds: float) -> int:
         """As many iterations as leave time for the runs to come."""
         affordable = self._runner.seconds_left / (2 * max(seconds, 0.1))
         return max(1, int(min(_MOST_ITERATIONS, affordable)))
 
-    def _write(self) -> None:
+    def _write(self) -> list[Edit]:
         """Write the change from the original text, so that entries can grow into a module."""
         findings = list(self._findings.values())
-        self._edits = list(remedies.edits(findings, self._before, self._record, self._texts))
-        for edit in self._edits:
-            self._texts[edit.name] = edit.before
+        edits = list(
+            remedies.edits(findings, self._before, self._runner.record, self._original_texts)
+        )
+        for edit in edits:
+            self._original_texts[edit.name] = edit.before
             edit.write()
         project = load_project(self._before.root)
         for cell in project.cells:
             if job := self._recorded_jobs.get(cell.id):
                 self._runner.use(_regrouped(job, model.bind(cell, project.root, os.environ)))
+        return edits
 
     def _run(self, iterations: int) -> list[Failure] | None:
         """Run the changed matrix. Returns its failures, or None if nothing ran."""
-        cells = [cell for cell in self._record["cells"] if self._modules(cell)]
-        deadline = self._runner.deadline
-        self._runner.deadline -= min(_SECONDS_TO_JUDGE, self._runner.seconds_left / 5)
-        finished = self._runner.run_jobs([self._job(cell, iterations) for cell in cells])
-        self._was_cut_short = self._runner.seconds_left <= 0
-        self._runner.deadline = deadline
+        cells, runner = self._cells(), self._runner
+        with runner.keeping_back(min(_SECONDS_TO_JUDGE, runner.seconds_left / 5)):
+            finished = runner.run_jobs([self._job(cell, iterations) for cell in cells])
+            self._was_cut_short = runner.seconds_left <= 0
         if not any(test["outcome"] != "not-run" for cell in finished for test in cell["tests"]):
             return None
         self._had_copies = any(test["threads"] > 1 for cell in finished for test in cell["tests"])
@@ -117,8 +113,11 @@ class Checker:
                     failed.append(Failure(cell, test))
         return failed
 
+    def _cells(self) -> list[Cell]:
+        return [cell for cell in self._runner.record["cells"] if self._modules(cell)]
+
     def _modules(self, cell: Cell) -> set[str]:
-        """The modules with a finding, and all threaded ones if they are quick or may change."""
+        """The modules to run: those with a finding, and threaded ones that are quick or changed."""
         own = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
         modules = {module_of(finding.test) for finding in own if finding.cause in _MENDABLE}
         threaded = [test for test in cell["tests"] if test["threads"] > 1]
@@ -163,7 +162,7 @@ class Checker:
         survey.try_own_fixtures(suspects, self._runner, **same)
         before = dict(self._findings)
         for surveyed in tests:
-            key = cell, test = key_of(surveyed.failure)
+            key = cell, test = surveyed.failure.key
             module = cell, module_of(test)
             is_untried = (
                 surveyed.passed_on_one_thread is None and surveyed.copies > 1 and iterations == 1
@@ -178,15 +177,16 @@ class Checker:
             else:
                 self._left_out.add(key)
         new = [finding for key, finding in self._findings.items() if finding != before.get(key)]
-        for finding in with_owners(new, self._record, self._runner, self._runner.seconds_left / 4):
-            known = before.get(key := (finding.cell, finding.test))
-            is_news = (
-                not known or known.owner in (None, "unknown") or known.passes_with_own_fixtures
-            )
-            self._findings[key] = finding if is_news or not known else known
+        for finding in with_owners(new, self._runner, self._runner.seconds_left / 4):
+            key = finding.cell, finding.test
+            old = before.get(key)
+            if old and old.owner not in (None, "unknown") and not old.passes_with_own_fixtures:
+                finding = old  # the change has its remedy already
+            self._findings[key] = finding
         return self._findings != before
 
     def _is_split(self, module: Key) -> bool:
+        """Whether the module's tests now run in several groups."""
         own = (key for key in self._groups if (key[0], module_of(key[1])) == module)
         return len({self._groups[key] for key in own}) > 1
 

@@ -61,7 +61,7 @@ class Trial(NamedTuple):
     company: Literal["any", "none", "neighbours", "everything"] = "any"
     own_fixtures: bool = False
     imports_all: bool = False  # every test module first, as plain pytest does
-    # With the green run's packages, but for these. Only the recorded error counts as a failure.
+    # Use the green run's packages, except these. Only the recorded error counts as a failure.
     bumps: tuple[str, ...] | None = None
 
 
@@ -69,7 +69,7 @@ class Case(NamedTuple):
     """What is known of a failure before its trials."""
 
     threads: int  # the copies that it was given
-    group_threads: int  # which the tests before it may have had
+    group_threads: int  # the copies that the tests before it may have had
     iterations: int
     earlier: tuple[str, ...] = ()
     has_neighbours: bool = False
@@ -104,14 +104,16 @@ class Inquiry:
 
     def __init__(self, case: Case) -> None:
         self._case = case
+        self._as_recorded = Trial(case.threads, case.iterations)
         self.counts = Counts()
         self.likeliest = Conclusion("unreproduced")
         if case.passed_on_one_thread is False:
             self.likeliest = Conclusion("always")
         elif case.passed_on_one_thread and case.threads > 1:
-            self.likeliest = Conclusion("threads", Trial(case.threads, case.iterations))
+            self.likeliest = Conclusion("threads", self._as_recorded)
 
     def _try(self, label: str, trial: Trial, times: int) -> Asking[int]:
+        """Run a trial several times, count them under `label`, and return how many failed."""
         if self._case.is_slow:
             times = min(times, 2)
         failures = sum((yield [trial] * times))
@@ -129,6 +131,7 @@ class Inquiry:
         return conclusion
 
     def _cause(self) -> Asking[Conclusion]:
+        """Test each suspicion, the likeliest first. One returns None if the trials clear it."""
         case = self._case
         suspicions: list[Callable[[], Asking[Conclusion | None]]]
         is_suspect = case.passed_on_one_thread and case.threads > 1
@@ -149,7 +152,7 @@ class Inquiry:
             return conclusion
         has_failed = case.passed_on_one_thread is False or self.counts.failed(*self.counts.by_label)
         if is_suspect and (has_failed or case.raced_again):  # twice with copies, and never without
-            return Conclusion("threads", Trial(case.threads, case.iterations))
+            return Conclusion("threads", self._as_recorded)
         return Conclusion("flaky" if has_failed else "unreproduced")
 
     def _alone(self, times: int = _FIRST_LOOK) -> Asking[Conclusion | None]:
@@ -173,7 +176,7 @@ class Inquiry:
         return Conclusion("always" if self.counts.always_failed(_ALONE, _IDLE) else "flaky")
 
     def _threads(self) -> Asking[Conclusion | None]:
-        trial = Trial(self._case.threads, self._case.iterations)
+        trial = self._as_recorded
         if trial.threads < 2 or not (yield from self._try(_described(trial), trial, _THREADED)):
             return None
         self.likeliest = Conclusion("threads", trial)
@@ -207,7 +210,7 @@ class Inquiry:
                 return (yield from self._fewest_threads(trial))
         else:
             return None
-        trial = Trial(self._case.threads, self._case.iterations)  # only fresh workers can tell
+        trial = self._as_recorded  # only fresh workers can tell
         if not (yield from self._try(_described(trial), trial, _CONTROL)):
             return None
         self.likeliest = Conclusion("threads", trial)
@@ -249,7 +252,7 @@ class Inquiry:
     def _load(self) -> Asking[Conclusion | None]:
         if not self._case.has_neighbours:
             return None
-        trial = Trial(self._case.threads, self._case.iterations, company="neighbours")
+        trial = self._as_recorded._replace(company="neighbours")
         if (yield from self._try("beside the tests that ran beside it", trial, 3)):
             return Conclusion("load", trial)
         trial = trial._replace(company="everything")
@@ -285,7 +288,7 @@ def _bisect(
     """
     needed: tuple[str, ...] = ()
     while suspects:
-        passes, fails = 0, len(suspects)  # lengths of a start that does, with `needed` after
+        passes, fails = 0, len(suspects)  # lengths of prefixes, each with `needed` after it
         while fails - passes > 1:
             middle = (passes + fails) // 2
             [failed] = yield [trial_with((*suspects[:middle], *needed))]

@@ -1,15 +1,15 @@
-"""Hold an inquiry into each cluster of failures, the largest first, while time lasts."""
+"""From a record's failures to findings: survey them, inquire into each cluster, and find owners."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from orchestrator.errors import CannotRun
 from orchestrator.protocol.ids import TestId, function_of
 from orchestrator.races.findings import in_the_project
 from orchestrator.races.judging import Verdict
-from orchestrator.record.causes import Failure, axis_followed, frames, grouped
+from orchestrator.record.causes import Failure, axis_followed, failures, frames, grouped
 from orchestrator.record.types import FAILING, PASSING, Cell, Record, Test, module_of
 from orchestrator.runner import replay
 from orchestrator.triage import inquiry, survey
@@ -18,37 +18,46 @@ from orchestrator.triage.inquiry import Case, Inquiry, Trial
 from orchestrator.triage.survey import Cluster, Surveyed
 from orchestrator.triage.trials import (
     Answer,
-    Bumps,
     Key,
     TrialRunner,
     is_a_test,
-    key_of,
     neighbours,
 )
 
 _SLOW_SHARE = 0.02  # of the budget, for one trial
 _LONG_RUN_SHARE = 0.05
 _AT_ONCE = 4  # inquiries; few, so that a short budget still brings the largest to an end
-_MOST_CHECKED = 8
-_LEAST_SECONDS, _SECONDS_A_FUNCTION = 30, 2
-OUT_OF_TIME = "this is the likeliest cause; the time budget ran out, so raise --budget to be sure"
+_MOST_CHECKED = 8  # functions of a cluster, to see that they are like its first
+_SHARE_FOR_OWNERS = 0.6  # of the time that the survey has left
+_LEAST_SECONDS, _SECONDS_A_FUNCTION = 30, 2  # for finding owners
+_OUT_OF_TIME = "this is the likeliest cause; the time budget ran out, so raise --budget to be sure"
+
+
+def investigate(runner: TrialRunner, report: str, budget: float) -> list[Finding]:
+    """Find the cause of each failure. `report` is the record's path, for the findings' commands."""
+    repeats = {same[0].key: same for same in survey.repeats_across_cells(failures(runner.record))}
+    surveyed = survey.survey([same[0] for same in repeats.values()], runner)
+    for_owners = _SHARE_FOR_OWNERS if any(member.is_suspect for member in surveyed) else 0
+    with runner.keeping_back(max(0, runner.seconds_left) * for_owners):
+        inquiries = _hold_inquiries(surveyed, runner, budget)
+    findings = list(_findings(inquiries, repeats, runner, report))
+    return list(with_owners(findings, runner, runner.seconds_left))
 
 
 class OpenInquiry:
     """An inquiry into a cluster's first failure, and the trials that it waits for."""
 
-    def __init__(
-        self, cluster: Cluster, record: Record, runner: TrialRunner, budget: float
-    ) -> None:
+    def __init__(self, cluster: Cluster, runner: TrialRunner, budget: float) -> None:
         self.cluster = cluster
         self.failure = cluster[0].failure
-        self.inquiry = Inquiry(_case(cluster[0], record, runner, budget))
+        self.inquiry = Inquiry(_case(cluster[0], runner, budget))
         self._steps = self.inquiry.conclude()
         self.trials: list[Trial] = next(self._steps)
         self.conclusion = self.inquiry.likeliest
-        self.note: str | None = OUT_OF_TIME
+        self.note: str | None = _OUT_OF_TIME
 
     def hear(self, answers: Sequence[Answer]) -> None:
+        """Take the answers to `trials`. Those are left empty if the inquiry cannot go on."""
         self.trials = []
         if refusal := next((answer for answer in answers if isinstance(answer, CannotRun)), None):
             self.note = f"a trial could not be run here: {refusal}"
@@ -60,7 +69,7 @@ class OpenInquiry:
                 self.conclusion, self.note = finished.value, None
 
 
-def _case(surveyed: Surveyed, record: Record, runner: TrialRunner, budget: float) -> Case:
+def _case(surveyed: Surveyed, runner: TrialRunner, budget: float) -> Case:
     failure = surveyed.failure
     group, seconds = runner.group(failure), runner.seconds_of(failure)
     return Case(
@@ -68,7 +77,7 @@ def _case(surveyed: Surveyed, record: Record, runner: TrialRunner, budget: float
         group_threads=group.threads,
         iterations=group.iterations,
         earlier=() if group.command else tuple(replay.before(*failure)),
-        has_neighbours=bool(neighbours(record, failure.test)),
+        has_neighbours=bool(neighbours(runner.record, failure.test)),
         skips_imports=is_a_test(failure.test)
         and not group.command
         and runner.job(failure.cell).cell.collect != "all"
@@ -83,25 +92,20 @@ def _case(surveyed: Surveyed, record: Record, runner: TrialRunner, budget: float
     )
 
 
-def investigate(
-    surveyed: Sequence[Surveyed],
-    record: Record,
-    runner: TrialRunner,
-    budget: float,
-    say: Callable[[str], None],
+def _hold_inquiries(
+    surveyed: Sequence[Surveyed], runner: TrialRunner, budget: float
 ) -> list[OpenInquiry]:
-    inquiries = [
-        OpenInquiry(cluster, record, runner, budget) for cluster in survey.clusters(surveyed)
-    ]
+    """Hold an inquiry into each cluster, the largest first, while time lasts."""
+    inquiries = [OpenInquiry(cluster, runner, budget) for cluster in survey.clusters(surveyed)]
     while runner.seconds_left > 0 and (waiting := [held for held in inquiries if held.trials]):
         waiting = waiting[:_AT_ONCE]
         answers = iter(runner.run([(held.failure, t) for held in waiting for t in held.trials]))
         for held in waiting:
             held.hear([next(answers) for _ in held.trials])
             if not held.trials and held.note is None:
-                say(f"{held.failure.test['id']}: {held.conclusion.cause}")
+                runner.say(f"{held.failure.test['id']}: {held.conclusion.cause}")
                 for rest in survey.clusters(_take_unlike(held, runner)):
-                    inquiries.append(OpenInquiry(rest, record, runner, budget))
+                    inquiries.append(OpenInquiry(rest, runner, budget))
         inquiries.sort(key=lambda held: len(held.cluster), reverse=True)
     return inquiries
 
@@ -137,30 +141,29 @@ def _odd_functions(held: OpenInquiry, runner: TrialRunner) -> set[str]:
     return {name for name, failed in zip(others, answers, strict=True) if failed is odd}
 
 
-def findings_of(
+def _findings(
     inquiries: Sequence[OpenInquiry],
-    in_all_cells: Mapping[Key, Sequence[Failure]],
-    record: Record,
+    repeats: Mapping[Key, Sequence[Failure]],
+    runner: TrialRunner,
     report: str,
-    bumps: Bumps | None,
 ) -> Iterator[Finding]:
-    """A finding for each failure. `in_all_cells` adds the repeats of those that were surveyed."""
-    follows = axes_followed(record, (test_id for _, test_id in in_all_cells))
+    """Make a finding for each surveyed failure, and for its `repeats` in other cells."""
+    follows = _axes_followed(runner.record, (test_id for _, test_id in repeats))
     for held in inquiries:
         conclusion, tried = held.conclusion, held.inquiry.counts
         culprits, is_race, versions = conclusion.culprits, conclusion.cause == "threads", None
         if conclusion.shown_by.company == "neighbours":
-            beside = neighbours(record, held.failure.test)
+            beside = neighbours(runner.record, held.failure.test)
             longest = [max(tests, key=lambda test: test["seconds"])["id"] for _, tests in beside]
             culprits = tuple(dict.fromkeys(longest))
-        if bumps and conclusion.cause == "dependency":
-            versions = {name: bumps.change(held.failure.cell, name) for name in culprits}
+        if runner.bumps and conclusion.cause == "dependency":
+            versions = {name: runner.bumps.change(held.failure.cell, name) for name in culprits}
         fewest_threads = conclusion.shown_by.threads if is_race and not held.note else None
         # A rare race passes a few times with any fixtures, so the first of its cluster must agree.
         is_separable = is_race and held.cluster[0].passes_with_own_fixtures
         is_separable &= not tried.failed(inquiry.OWN_FIXTURES)
         for surveyed in held.cluster:
-            for cell, test in in_all_cells[key_of(surveyed.failure)]:
+            for cell, test in repeats[surveyed.failure.key]:
                 yield Finding(
                     cell=cell["id"],
                     test=test["id"],
@@ -180,7 +183,7 @@ def findings_of(
                 )
 
 
-def axes_followed(record: Record, test_ids: Iterable[str]) -> dict[str, str | None]:
+def _axes_followed(record: Record, test_ids: Iterable[str]) -> dict[str, str | None]:
     """For each test, the axes that part the cells where it failed from those where it passed."""
     cells: dict[str, tuple[list[Cell], list[Cell]]] = {test_id: ([], []) for test_id in test_ids}
     for cell in record["cells"]:
@@ -192,10 +195,13 @@ def axes_followed(record: Record, test_ids: Iterable[str]) -> dict[str, str | No
 
 
 def with_owners(
-    findings: Sequence[Finding], record: Record, runner: TrialRunner, seconds: float
+    findings: Sequence[Finding], runner: TrialRunner, seconds: float
 ) -> Iterator[Finding]:
-    """The same findings. A race that no trial has explained within `seconds` stays `unknown`."""
-    cells = {cell["id"]: cell for cell in record["cells"]}
+    """Say whose race each `threads` finding is, by pausing one copy while another runs.
+
+    A race that no trial has explained within `seconds` stays `unknown`.
+    """
+    cells = {cell["id"]: cell for cell in runner.record["cells"]}
     tests = {(name, test["id"]): test for name, cell in cells.items() for test in cell["tests"]}
     first: dict[str, Finding] = {}  # of each function
     for finding in findings:
@@ -224,6 +230,7 @@ def with_owners(
 
 
 def _owned(finding: Finding, verdict: Verdict | None, test: Test | None) -> Finding:
+    """Give a race its owner: by the verdict of pausing, or else by how the test failed."""
     if test and test["outcome"] == "crashed":
         finding = finding._replace(crashes=True)
     if verdict and (verdict.owner == "library" or not finding.passes_with_own_fixtures):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from orchestrator.matrix import placeholders
 from orchestrator.matrix.files import encoding_of
 from orchestrator.matrix.keys import SELECTORS
 from orchestrator.matrix.model import Cell
+from orchestrator.record.causes import grouped
 
 
 class Entry(NamedTuple):
@@ -46,20 +47,22 @@ class Edit(NamedTuple):
 class Move(NamedTuple):
     """Takes tests from the group `origin` into a group of this name and these settings."""
 
+    cell: Cell  # one of those that it is for
     origin: str
     name: str
     settings: dict[str, Any]
-    when: dict[str, str]
+    when: dict[str, str]  # the axes of its only cell, or nothing if it is for all
 
 
-def chooses_last(text: str, move: Move, cell: Cell) -> bool:
-    """Whether the move's group will choose just before the catch-all, and so rob no other."""
+def chooses_last(text: str, move: Move) -> bool:
+    """Whether the move's group will stand just before the catch-all, and take only its tests."""
     is_inline = isinstance(tomlkit.parse(text).get("groups"), InlineTable)
-    is_in_place = move.name not in cell.group_names[:-2]
-    return cell.group(move.origin).is_catch_all and is_in_place and not (move.when or is_inline)
+    is_in_place = move.name not in move.cell.group_names[:-2]
+    is_from_catch_all = move.cell.group(move.origin).is_catch_all
+    return is_from_catch_all and is_in_place and not (move.when or is_inline)
 
 
-def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]], cell: Cell) -> str:
+def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]]) -> str:
     """Add entries to the move's group, each with its reason as a comment."""
     document: Any = tomlkit.parse(text)
     overrides = document.get("overrides", [])
@@ -69,14 +72,12 @@ def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]], ce
         if isinstance(override, dict) and override.get("when") == move.when
     ]
     holders = holders if move.when else [document, *holders]
-    lists: dict[str, list[tuple[str, str]]] = {}
-    for entry, reason in entries:
-        lists.setdefault(entry.key, []).append((placeholders.escaped(entry.value), reason))
-    name, order = move.name, cell.group_names
+    lists = grouped((key, (placeholders.escaped(value), why)) for (key, value), why in entries)
+    name, order = move.name, move.cell.group_names
     while True:
         tables = [holder["groups"][name] for holder in holders if name in holder.get("groups", {})]
         if not tables and name not in order:
-            return _with_new_group(text, document, move._replace(name=name), lists, cell)
+            return _with_new_group(text, move._replace(name=name), lists)
         precedes = name not in order or order.index(name) < order.index(move.origin)
         if tables and precedes and _can_take(tables[-1], move.settings):
             for key, lines in lists.items():
@@ -90,23 +91,23 @@ def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]], ce
 
 
 def _can_take(table: Any, settings: dict[str, Any]) -> bool:
+    """Whether a group's table has just these settings, and lists to add entries to."""
     own = {key: value for key, value in table.unwrap().items() if key not in SELECTORS}
     has_lists = all(isinstance(table.get(key, []), list) for key in ("paths", "uses"))
     return own == settings and has_lists and ("paths" in table or "uses" in table)
 
 
 def _inline(value: Any) -> str:
+    """Write a value as TOML on one line."""
     if not isinstance(value, dict):
         return str(tomlkit.item(value).as_string())
     pairs = (f"{tomlkit.key(key).as_string()} = {_inline(item)}" for key, item in value.items())
     return f"{{ {', '.join(pairs)} }}" if value else "{}"
 
 
-def _with_new_group(
-    text: str, document: Any, move: Move, lists: dict[str, list[tuple[str, str]]], cell: Cell
-) -> str:
+def _with_new_group(text: str, move: Move, lists: Mapping[Any, list[tuple[str, str]]]) -> str:
     """Add a group at the file's end, or as an override if another would take its tests."""
-    own = document.get("groups", {})
+    cell, own = move.cell, tomlkit.parse(text).get("groups", {})
     in_overrides = (layer.table.get("groups", {}) for layer in cell.layers if layer.place.key)
     is_ahead = any(move.origin in groups for groups in (own, *in_overrides))
     goes_first = cell.group(move.origin).is_catch_all or not is_ahead
@@ -117,12 +118,13 @@ def _with_new_group(
     if goes_first and not move.when and not isinstance(own, InlineTable):
         return _appended(text, [f"[{_header(move.name)}]", *lines])
     reason = next(iter(lists.values()))[0][1]
-    return _with_override(text, document, move.when, move.name, lines, reason)
+    return _with_override(text, move.when, move.name, lines, reason)
 
 
 def _with_override(
-    text: str, document: Any, when: dict[str, str], group: str, lines: list[str], reason: str
+    text: str, when: dict[str, str], group: str, lines: list[str], reason: str
 ) -> str:
+    document: Any = tomlkit.parse(text)
     if not isinstance(document.get("overrides"), Array):
         head = ["[[overrides]]", f"when = {_inline(when)}", "", f"[overrides.{_header(group)}]"]
         return _appended(text, [*head, *lines])
@@ -164,6 +166,6 @@ def with_own_fixtures(text: str, group: str, cells: Sequence[Cell], for_all_grou
         line, reason = 'fixtures = "per-thread"', "its copies fail when they share fixtures"
         is_everywhere = all(group in cell.group_names for cell in cells)
         for when in [{}] if is_everywhere else [c.axes for c in cells if group in c.group_names]:
-            text = _with_override(text, tomlkit.parse(text), dict(when), group, [line], reason)
+            text = _with_override(text, dict(when), group, [line], reason)
         return text
     return tomlkit.dumps(document)

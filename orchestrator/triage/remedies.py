@@ -74,15 +74,13 @@ Recorded = Mapping[str, Mapping[str, Test]]  # by cell, then by id
 def edits(
     findings: Sequence[Finding],
     project: Project,
-    record: Record | None = None,
+    record: Record,
     texts: Mapping[str, str] | None = None,
 ) -> Iterator[Edit]:
-    """The edits that mend the findings. `texts` stand in for the matrix files.
-
-    With the record, an entry may be wider than a function.
-    """
-    cells = record["cells"] if record else []
-    recorded = {cell["id"]: {test["id"]: test for test in cell["tests"]} for cell in cells}
+    """Yield the edits that mend the findings. `texts` stand in for the matrix files, by name."""
+    recorded = {
+        cell["id"]: {test["id"]: test for test in cell["tests"]} for cell in record["cells"]
+    }
     for matrix in project.matrices:
         name = f"{FOLDER}/{matrix.name}.toml"
         before = (texts or {}).get(name) or read_text(project.root / name, name)
@@ -158,39 +156,38 @@ def _reason(finding: Finding) -> str:
 
 
 def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -> str:
-    moves: dict[tuple[_Remedy, str, str], list[_Need]] = {}
-    is_common = {name: _is_alike_in_all(matrix, name) for name in {n.origin.name for n in needs}}
-    # The library's group comes first, so that no wide entry of another takes its tests.
-    for need in sorted(needs, key=lambda need: need.remedy is not _LIBRARY):
-        where = "" if is_common[need.origin.name] else need.cell.id
-        moves.setdefault((need.remedy, need.origin.name, where), []).append(need)
+    """Move tests into groups with their remedies. Then give those that stay their own fixtures."""
     sharing = [need for need in needs if need.remedy is _OWN_FIXTURES]
-    gone: dict[str, set[str]] = {}  # by group: the functions that leave it
-    for (remedy, origin, where), same in moves.items():
-        if remedy is _OWN_FIXTURES:
-            continue
+    moving = [need for need in needs if need.remedy is not _OWN_FIXTURES]
+    # The library's group comes first, so that no wide entry of another takes its tests.
+    moving.sort(key=lambda need: need.remedy is not _LIBRARY)
+    common = {
+        name for name in {need.origin.name for need in moving} if _is_alike_in_all(matrix, name)
+    }
+    moves = grouped(
+        ((need.remedy, need.origin.name, "" if need.origin.name in common else need.cell.id), need)
+        for need in moving
+    )
+    gone: dict[str, set[str]] = defaultdict(set)  # by group: the functions that leave it
+    for (remedy, origin, only_in), same in moves.items():
         cell = same[0].cell
         settings = _as_written(cell, origin) | {remedy.key: remedy.value}
         if remedy.key == "threads":
             settings.pop("fixtures", None)
         name = remedy.name if cell.group(origin).is_catch_all else f"{origin}-{remedy.name}"
-        move = Move(origin, name, settings, dict(cell.axes) if where else {})
+        move = Move(cell, origin, name, settings, dict(cell.axes) if only_in else {})
         if remedy is _ONE_THREAD:
-            may_rob = not matrix_text.chooses_last(text, move, cell)
-            choices = _choices(same, recorded, may_rob)
+            choices = _choices(same, recorded, may_rob=not matrix_text.chooses_last(text, move))
         else:
             choices = choose([need.test for need in same], [])
         if remedy.key == "threads":
-            gone.setdefault(origin, set()).update(*(choice.functions for choice in choices))
+            gone[origin].update(*(choice.functions for choice in choices))
             gone[origin].update(_taken_by(choices, sharing, recorded))
         by_function = {function_of(need.test): need for need in reversed(same)}
         lines = [(choice.entry, _reason_for(choice, by_function)) for choice in choices]
-        text = matrix_text.with_entries(text, move, lines, cell)
-    groups = {
-        need.origin.name: None
-        for need in sharing
-        if function_of(need.test) not in gone.get(need.origin.name, ())
-    }
+        text = matrix_text.with_entries(text, move, lines)
+    staying = (need for need in sharing if function_of(need.test) not in gone[need.origin.name])
+    groups = dict.fromkeys(need.origin.name for need in staying)
     threaded = {group.name for cell in matrix.cells for group in cell.groups if group.threads > 1}
     for name in groups:
         text = matrix_text.with_own_fixtures(text, name, matrix.cells, threaded <= groups.keys())
@@ -209,6 +206,7 @@ def _is_alike_in_all(matrix: Matrix, group: str) -> bool:
 
 
 def _choices(needs: list[_Need], recorded: Recorded, may_rob: bool) -> list[Choice]:
+    """Choose the entries for one move. `may_rob`: they could take tests from other groups too."""
     origin = needs[0].origin.name
     cells = dict.fromkeys(need.cell.id for need in needs)
     tests = {id: test for cell in cells for id, test in recorded.get(cell, {}).items()}
@@ -239,6 +237,7 @@ def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> 
 
 
 def _reason_for(choice: Choice, needs: Mapping[str, _Need]) -> str:
+    """The comment beside an entry. `needs` are by function."""
     if choice.entry.value in needs and choice.entry.key == "paths":
         return needs[choice.entry.value].reason
     own = [needs[function] for function in choice.functions]
@@ -262,10 +261,10 @@ def _wider_entries(test: Test) -> list[Entry]:
 def choose(
     racing: Collection[str],
     copied: Iterable[Test],
-    barred: Collection[Entry] | None = None,
+    barred: Collection[Entry] = (),
     sharers: Mapping[str, Collection[str]] | None = None,
 ) -> list[Choice]:
-    """Cover the `racing` ids among the tests that were given copies.
+    """Choose few entries that take the `racing` tests, and few others of the `copied` ones.
 
     A function races with all of its parameters, so that is the narrowest entry. A fixture, module
     or class stands for several where enough of its tests race that the rest probably can too.
@@ -290,18 +289,21 @@ def choose(
     def count(functions: Iterable[str]) -> int:
         return sum(sizes[function] or 1 for function in functions)
 
+    def split(entry: Entry) -> tuple[set[str], set[str], float]:
+        """An entry's racing functions, its innocent ones, and the share of its tests that race."""
+        bad, lost = takes[entry] & left.keys(), takes[entry] & innocent
+        return bad, lost, count(bad) / max(1, count(bad) + count(lost))
+
     def is_the_cause(entry: Entry) -> bool:
         """Whether nearly all of a fixture's users race, and the other tests hardly do."""
-        bad, lost = takes[entry] & left.keys(), takes[entry] & innocent
-        share = count(bad) / max(1, count(bad) + count(lost))
+        bad, lost, share = split(entry)
         others = count(left.keys() - bad)
         stands_out = share >= 0.9 or others < share / 2 * (others + count(innocent - lost))
         return entry.key == "uses" and len(bad) >= 5 and share >= 2 / 3 and stands_out
 
     def worth(entry: Entry) -> float:
         """Score an entry by the narrower ones that it saves, less the tests that it wastes."""
-        bad, lost = takes[entry] & left.keys(), takes[entry] & innocent
-        share = count(bad) / max(1, count(bad) + count(lost))
+        bad, lost, share = split(entry)
         if entry in blamed and bad and not lost:
             return len(bad) + 1
         is_dense = (len(bad) >= 2 and share >= 0.5) or (len(bad) >= 5 and share >= 0.25)

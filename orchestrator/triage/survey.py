@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.ids import function_of
-from orchestrator.record.causes import Failure, group_alike
+from orchestrator.record.causes import Failure, group_alike, grouped
 from orchestrator.record.types import Test, module_of
 from orchestrator.triage.inquiry import Counts
-from orchestrator.triage.trials import TrialRunner, is_a_test, key_of
+from orchestrator.triage.trials import TrialRunner, is_a_test
 
 ONE_THREAD = "in bulk, on one thread"
 OWN_FIXTURES = "in bulk, with copies and per-thread fixtures"
@@ -56,7 +56,7 @@ class Surveyed(NamedTuple):
         return self.counts.never_failed(OWN_FIXTURES)
 
 
-def copies_given(test: Test, group: Group) -> int:
+def _copies_given(test: Test, group: Group) -> int:
     """How many copies the test was to have. An error in their set-up leaves fewer on record."""
     was_to_have_copies = test.get("ended_early") or "single_thread_reason" not in test
     if test["outcome"] == "error" and group.fixtures == "per-thread" and was_to_have_copies:
@@ -68,11 +68,12 @@ def unsurveyed(failure: Failure, runner: TrialRunner) -> Surveyed:
     group, test = runner.group(failure), failure.test
     shares = bool(test.get("shared_fixtures") or test.get("uses"))
     return Surveyed(
-        failure, copies_given(test, group), shares and group.fixtures == "shared", Counts()
+        failure, _copies_given(test, group), shares and group.fixtures == "shared", Counts()
     )
 
 
 def survey(failures: Sequence[Failure], runner: TrialRunner) -> list[Surveyed]:
+    """Run the failures on one thread, and those that pass there with copies again."""
     found = [unsurveyed(failure, runner) for failure in failures]
     tests = [
         member
@@ -95,6 +96,7 @@ def try_own_fixtures(suspects: Sequence[Surveyed], runner: TrialRunner, **change
 def _until_they_fail(
     tests: Sequence[Surveyed], runner: TrialRunner, label: str, **changes: Any
 ) -> None:
+    """Give each function a few runs to fail in. With many parameters, first try only one."""
     one_of_each = list({_function(member): member for member in tests}.values())
     if len(tests) - len(one_of_each) > _WORTH_A_RUN:
         try_in_bulk(one_of_each, runner, label, **changes)
@@ -119,28 +121,29 @@ def try_in_bulk(tests: Sequence[Surveyed], runner: TrialRunner, label: str, **ch
             member.counts.add(label, failed)
 
 
-Cluster = list[Surveyed]  # its first is the one to try
+Cluster = list[Surveyed]  # the first member gets the trials
 
 
-def one_of_each(failures: Iterable[Failure]) -> list[list[Failure]]:
+def repeats_across_cells(failures: Iterable[Failure]) -> list[list[Failure]]:
     """Group the repeats of each failure across cells, so that only the first need be tried."""
-    same: dict[Hashable, list[Failure]] = {}
-    for number, alike in enumerate(group_alike(failures)):
-        for failure in alike:
-            test = failure.test
-            same.setdefault((number, test["id"], test["threads"] > 1), []).append(failure)
-    return list(same.values())
+    repeats: list[list[Failure]] = []
+    for alike in group_alike(failures):
+        repeats += grouped(
+            ((red.test["id"], red.test["threads"] > 1), red) for red in alike
+        ).values()
+    return repeats
 
 
 def by_error(surveyed: Sequence[Surveyed]) -> list[Cluster]:
     """Group failures that have one error at one place, and did the same on one thread."""
-    by_key = {key_of(member.failure): member for member in surveyed}
-    found: dict[Hashable, Cluster] = {}
-    for number, alike in enumerate(group_alike(member.failure for member in surveyed)):
-        for member in (by_key[key_of(failure)] for failure in alike):
-            kind = number, member.copies > 1, member.passed_on_one_thread
-            found.setdefault(kind, []).append(member)
-    return list(found.values())
+    by_key = {member.failure.key: member for member in surveyed}
+    found: list[Cluster] = []
+    for alike in group_alike(member.failure for member in surveyed):
+        members = (by_key[failure.key] for failure in alike)
+        found += grouped(
+            ((own.copies > 1, own.passed_on_one_thread), own) for own in members
+        ).values()
+    return found
 
 
 def clusters(surveyed: Sequence[Surveyed]) -> list[Cluster]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,6 @@ NO_TRACEBACKS = "--tb=no"
 
 Key = tuple[str, str]  # a cell's id and a test's
 Answer = bool | CannotRun | None  # whether the test failed, why it cannot run, or out of time
-
-
-def key_of(failure: Failure) -> Key:
-    return failure.cell["id"], failure.test["id"]
 
 
 def is_a_test(test: Test) -> bool:
@@ -64,7 +61,7 @@ def _pin(cell: Cell, name: str) -> str | None:
 
 
 class Bumps:
-    """Compares each cell of a record with its namesake in an earlier one."""
+    """The packages that changed between a green run and a red one, in cells of the same name."""
 
     def __init__(self, green: Record, red: Record) -> None:
         self._green = {cell["id"]: cell for cell in green["cells"] if cell["packages"]}
@@ -89,7 +86,7 @@ class Bumps:
         return tuple(name for name in names if _pin(green, name) != _pin(cell, name))
 
     def between(self, cell: Cell, bumped: Collection[str]) -> Cell:
-        """The cell with the green run's packages, but for those that are named."""
+        """The cell with the green run's packages, except for the `bumped` ones."""
         green = self._green[cell["id"]]
         packages, sources = {}, {}
         for name in sorted({*green["packages"], *cell["packages"]}):
@@ -122,11 +119,11 @@ class TrialRunner:
         bumps: Bumps | None = None,
     ) -> None:
         self.root = root
-        self._record = record
+        self.record = record
+        self.say = say
         self._options = options._replace(is_experiment=True, missing_gpu="fail")
-        self._listener = Silent(say)
         self._jobs: dict[str, Job] = {}
-        self._seconds_alone: dict[tuple[str, str], float] = {}
+        self._seconds_alone: dict[Key, float] = {}
         self.bumps = bumps
         self.deadline = float("inf")  # on the monotonic clock
         self.trials_run = self.bulk_runs = 0
@@ -134,6 +131,14 @@ class TrialRunner:
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
+
+    @contextlib.contextmanager
+    def keeping_back(self, seconds: float) -> Iterator[None]:
+        """End the block's experiments this much before the deadline, to leave time for others."""
+        deadline = self.deadline
+        self.deadline -= seconds
+        yield
+        self.deadline = deadline
 
     def job(self, cell: Cell) -> Job:
         if cell["id"] not in self._jobs:
@@ -148,6 +153,7 @@ class TrialRunner:
         return self.job(failure.cell).cell.group(failure.test["group"])
 
     def run(self, trials: Sequence[tuple[Failure, Trial]]) -> list[Answer]:
+        """Run each trial in a fresh worker, in the company that it asks for."""
         answers: dict[int, Answer] = {}
         # Most of a trial is its worker's start, which needs one CPU whatever the copies need.
         side_by_side = self._options.workers or available_cpus()
@@ -168,7 +174,10 @@ class TrialRunner:
         return [answers.get(number) for number in range(len(trials))]
 
     def run_together(self, failures: Sequence[Failure], **changes: Any) -> list[bool | None]:
-        """Whether each failed, with these changes to its group. None if it did not run."""
+        """Run the tests in bulk, with these changes to their groups.
+
+        Returns whether each failed, or None if it did not run.
+        """
         by_group = grouped(((red.cell["id"], red.test["group"]), red) for red in failures)
         jobs = [self._bulk_job(alike, changes) for alike in by_group.values()]
         failed = {}
@@ -178,7 +187,7 @@ class TrialRunner:
                     failed[name, test["id"]] = test["outcome"] in FAILING
                 if test["outcome"] == "passed" and changes.get("threads") == 1:
                     self._seconds_alone[name, test["id"]] = test["seconds"]
-        return [failed.get(key_of(failure)) for failure in failures]
+        return [failed.get(failure.key) for failure in failures]
 
     def run_jobs(self, jobs: list[Job]) -> list[Cell]:
         """Run jobs and return a cell for each, or none at all if the time is up."""
@@ -190,7 +199,7 @@ class TrialRunner:
         self, cell: Cell, group: str, tests: Sequence[str], seconds: float
     ) -> Hunt | None:
         """Look for a race between each test's copies. None if no trial can be run here."""
-        rounds = Rounds(self.root, self.job(cell), group, self._options, self._listener.say)
+        rounds = Rounds(self.root, self.job(cell), group, self._options, self.say)
         hunt = Hunt(self.root, rounds, tests, each_test=True)
         try:
             hunt.go_on(time.monotonic() + seconds)
@@ -203,15 +212,14 @@ class TrialRunner:
     def seconds_of(self, failure: Failure) -> float:
         """How long the test takes when it does not hang."""
         if failure.test["outcome"] == "timeout":
-            return self._seconds_alone.get(key_of(failure), failure.test["seconds"])
+            return self._seconds_alone.get(failure.key, failure.test["seconds"])
         return failure.test["seconds"]
 
     def _timeout(self, failures: Sequence[Failure], iterations: int) -> dict[str, float]:
-        """A shorter timeout for tests that are known to be quick on one thread."""
-        if not all(key_of(failure) in self._seconds_alone for failure in failures):
+        """The change to a group that shortens its timeout, if the tests are quick on one thread."""
+        if not all(failure.key in self._seconds_alone for failure in failures):
             return {}
-        seconds = max(self._seconds_alone[key_of(failure)] for failure in failures)
-        seconds = max(seconds, *map(self.seconds_of, failures))
+        seconds = max(max(self._seconds_alone[red.key], self.seconds_of(red)) for red in failures)
         enough = _LEAST_TIMEOUT + _TIMEOUT_FACTOR * seconds * iterations
         allowed = self.group(failures[0]).timeout
         return {"timeout": min(enough, allowed * iterations) if allowed else enough}
@@ -247,7 +255,7 @@ class TrialRunner:
         return replay.scripted(job, failure.test, trial.after)
 
     def _run_in_company(self, failure: Failure, trial: Trial) -> Cell | None:
-        beside = neighbours(self._record, failure.test)[:_MOST_NEIGHBOURS]
+        beside = neighbours(self.record, failure.test)[:_MOST_NEIGHBOURS]
         if trial.company == "everything":
             cells = {cell["id"]: cell for cell, _ in (*beside, failure)}
             jobs = [replay.whole(self.job(cell), cell) for cell in cells.values()]
@@ -270,7 +278,7 @@ class TrialRunner:
         ]
         options = self._options._replace(workers=workers, deadline=self.deadline)
         with tempfile.TemporaryDirectory(dir=files.state_folder(self.root, "trials")) as out:
-            finished = run(self.root, named, options, Path(out), self._listener)
+            finished = run(self.root, named, options, Path(out), Silent(self.say))
         if finished.write_error:
             raise finished.write_error
         if finished.record.get("interrupted"):
@@ -278,6 +286,7 @@ class TrialRunner:
         return finished.record["cells"]
 
     def _answer(self, cell: Cell | None, failure: Failure, trial: Trial) -> Answer:
+        """Read from a trial's cell whether the test failed."""
         if cell is None:
             return None
         wanted = failure.test["id"]

@@ -1,6 +1,7 @@
 """What `triage --apply` writes, for each way of laying a matrix out."""
 
 import pytest
+from records import a_record
 
 from orchestrator.matrix.project import load_project
 from orchestrator.protocol import selectors
@@ -32,7 +33,7 @@ def test_the_tests_move_to_one_thread_and_keep_their_settings(tmp_path, layout):
         for name in ("test_a", "test_b")
         for v in "ab"
     ]
-    [edit] = edits(findings, load_project(tmp_path))
+    [edit] = edits(findings, load_project(tmp_path), a_record())
     edit.write()
     project = load_project(tmp_path)
     for cell in project.cells:
@@ -43,7 +44,7 @@ def test_the_tests_move_to_one_thread_and_keep_their_settings(tmp_path, layout):
             )
             assert (group.threads, group.env) == (threads, {"V": cell.axes["v"]})
     assert "# ours" in edit.after
-    assert list(edits(findings, project)) == []
+    assert list(edits(findings, project, a_record())) == []
 
 
 def race(test_id, group, **more):
@@ -56,14 +57,14 @@ def test_only_the_groups_that_need_them_get_their_own_fixtures(tmp_path, layout,
     write_matrix(tmp_path, LAYOUTS[layout])
     tests = {"g": "t/test_x.py::test_a", "parallel": "test_y.py::test_a"}
     findings = [race(tests[name], name, passes_with_own_fixtures=True) for name in groups]
-    [edit] = edits(findings, load_project(tmp_path))
+    [edit] = edits(findings, load_project(tmp_path), a_record())
     edit.write()
     project = load_project(tmp_path)
     for cell in project.cells:
         assert cell.group_names == ["g", "parallel"]
         assert [one.name for one in cell.groups if one.fixtures == "per-thread"] == groups
     assert edit.after.count("per-thread") == 1
-    assert list(edits(findings, project)) == []
+    assert list(edits(findings, project, a_record())) == []
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_setting_that_the_user_wrote_stays(tmp_path, where):
     write_matrix(tmp_path, f'collect = "lazy"\n{where}fixtures = "shared"\n{LAYOUTS["dotted"]}')
     shares = race("t/test_x.py::test_a", "g", passes_with_own_fixtures=True)
     imports = Finding("m-py3.14t-a", "t/test_x.py::test_b", "imports", (), {}, "", "g")
-    [edit] = edits([shares, imports], load_project(tmp_path))
+    [edit] = edits([shares, imports], load_project(tmp_path), a_record())
     assert edit.after.startswith(edit.before.rstrip())
     assert "per-thread" not in edit.after
     assert '"all"' not in edit.after

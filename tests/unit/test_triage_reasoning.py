@@ -181,7 +181,7 @@ def suite(**uses_by_module):
     ]
 
 
-def chosen(racing, tests, barred=None):
+def chosen(racing, tests, barred=()):
     return [choice.entry for choice in remedies.choose(racing, tests, barred)]
 
 
