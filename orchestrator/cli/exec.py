@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.cli import shared
-from orchestrator.cli.finish import install_options
+from orchestrator.cli.run import install_options
 from orchestrator.environments.store.folders import Store
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun, UsageError

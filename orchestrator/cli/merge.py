@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from orchestrator.cli import shared
-from orchestrator.cli.finish import publish
+from orchestrator.cli.run import publish
 from orchestrator.errors import UsageError
 from orchestrator.matrix.project import load_project
 from orchestrator.matrix.selection import select

@@ -11,8 +11,13 @@ import time
 from pathlib import Path
 
 from orchestrator.cli import shared
-from orchestrator.cli.finish import install_options, publish, run_with_progress
-from orchestrator.cli.run import jobs_for, selection_for
+from orchestrator.cli.run import (
+    install_options,
+    jobs_for,
+    publish,
+    run_with_progress,
+    selection_for,
+)
 from orchestrator.errors import UsageError
 from orchestrator.matrix.model import is_open
 from orchestrator.matrix.project import find_root

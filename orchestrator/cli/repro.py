@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.cli import shared
-from orchestrator.cli.finish import install_options, publish, run_with_progress
+from orchestrator.cli.run import install_options, publish, run_with_progress
 from orchestrator.environments.spec.existing import environment_of
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.tools import Tools

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib
 import os
 import re
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from orchestrator import files
 from orchestrator.cli import shared
-from orchestrator.cli.finish import install_options, publish, run_with_progress
 from orchestrator.errors import CannotRun, UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.model import bind
@@ -18,11 +21,12 @@ from orchestrator.matrix.project import find_root, project_or_current
 from orchestrator.matrix.selection import Selected, select
 from orchestrator.protocol.choices import Fixtures
 from orchestrator.protocol.ids import TestId, module_of
-from orchestrator.record.types import FAILING
+from orchestrator.record.types import FAILING, Record
 from orchestrator.record.verdicts import exit_code
+from orchestrator.reports.progress import ProgressDisplay
 from orchestrator.runner.history import read_history
 from orchestrator.runner.job import Job, Options
-from orchestrator.runner.run import Finished
+from orchestrator.runner.run import Finished, interrupts_go_to, run
 
 EXAMPLE = "orchestrator run gpu-ft --where cuda=13 -- -k memory"
 _NEED_A_TERMINAL = ("--pdb", "--trace", "--sw", "--stepwise", "--forever", "--looponfail")
@@ -113,6 +117,67 @@ def run_selection(
     if finished.write_error:
         raise finished.write_error
     return exit_code(finished.record), finished.record["verdict"]
+
+
+def install_options(args: argparse.Namespace) -> Options:
+    if args.wheels and not args.wheels.is_dir():
+        raise UsageError(f"--wheels {args.wheels}: no such folder; fill one with `download`")
+    return Options(
+        locked=getattr(args, "locked", False),
+        wheel_folder=args.wheels and args.wheels.resolve(),
+        may_download_python=args.download_python != "never",
+    )
+
+
+def _import_reports() -> None:
+    for name in ("reports.html", "reports.junit", "reports.terminal", "record.store"):
+        importlib.import_module(f"orchestrator.{name}")
+
+
+def run_with_progress(root: Path, jobs: list[Job], options: Options, out: Path | None) -> Finished:
+    with contextlib.closing(ProgressDisplay(sys.stderr)) as display:
+        return run(root, jobs, options, out, display, meanwhile=_import_reports)
+
+
+def publish(
+    record: Record,
+    folder: Path,
+    root: Path,
+    pytest_options: Mapping[str, Any],
+    under_nox: bool = False,
+    verbose: bool = False,
+) -> None:
+    """Write the reports, and print the summary even if they cannot be written.
+
+    `verbose` is our own -v. pytest's will not do, since many suites have -v or -q in `addopts`.
+    """
+    from orchestrator.record.store import write_record
+    from orchestrator.reports.html import write_html
+    from orchestrator.reports.junit import write_junit
+    from orchestrator.reports.terminal import Style, print_summary
+
+    where = ""
+    try:
+        with interrupts_go_to(lambda *_: None):  # an impatient second Ctrl-C must not cost these
+            write_record(record, folder)
+            write_junit(record, folder / "junit.xml")
+            write_html(record, folder / "report.html")
+        where = shared.shown(folder)
+        if also := pytest_options.get("xmlpath"):
+            Path(also).parent.mkdir(parents=True, exist_ok=True)
+            write_junit(record, Path(also))
+    finally:
+        style = Style(
+            under_nox,
+            pytest_options.get("durations"),
+            pytest_options.get("durations_min"),
+            verbose,
+        )
+        print_summary(record, where, style, sys.stderr)
+    if os.environ.keys() & {"GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"}:
+        from orchestrator.reports import github
+
+        github.publish(record, root, sys.stdout)
 
 
 def _for_this_machine(selection: list[Selected]) -> list[Selected]:

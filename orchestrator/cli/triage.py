@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from orchestrator.cli import shared
-from orchestrator.cli.finish import install_options
+from orchestrator.cli.run import install_options
 from orchestrator.errors import UsageError
 from orchestrator.matrix.project import load_project
 from orchestrator.record.store import read_one
