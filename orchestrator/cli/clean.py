@@ -38,13 +38,13 @@ def _in_the_matrices(project: Project, store: Store) -> tuple[list[EnvironmentSp
     """Return the specs that cells would use now, locked or not, and the fingerprints to keep."""
     specs, last_built = [], []
     for cell in project.cells:
-        if cell.install.environment:  # whose command is not run for this
+        if cell.install.environment:  # finding its spec could mean running its command
             last_built.append(store.last_inputs(cell.id))
             continue
         try:
             recipe = recipe_for(bind(cell, project.root, os.environ), project.root)
             specs.append(store.spec(recipe))
-        except OrchestratorError:  # it cannot be told here, so keep what it last built
+        except OrchestratorError:  # its spec is not known here, so keep what it last built
             last_built.append(store.last_inputs(cell.id))
             continue
         with contextlib.suppress(OrchestratorError):

@@ -31,6 +31,12 @@ COMMANDS = {
     "download": "fill a wheel folder for a host with no network",
     "completion": "print the script that completes session names in a shell",
 }
+# The commands that pass on what follows `--`, each with its advice for an unknown option.
+_PASSING_ON = {
+    "run": "pytest's options go after --",
+    "races": "pytest's options go after --",
+    "exec": "the command goes after --",
+}
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
@@ -46,7 +52,7 @@ def command_parser(
     )
     parser.description = module.__doc__
     parser.epilog = f"example:\n  {module.EXAMPLE}"
-    parser.set_defaults(execute=module.execute, rest=[])
+    parser.set_defaults(execute=module.execute)
     module.configure(parser)
     return parser
 
@@ -84,12 +90,12 @@ def dispatch(argv: list[str]) -> int:
     name, *own = argv
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}; {suggest(name, COMMANDS)}")
-    own, rest = split_at_dashes(own) if name in ("run", "exec", "races") else (own, [])
+    own, rest = split_at_dashes(own) if name in _PASSING_ON else (own, [])
     args, unknown = command_parser(name).parse_known_intermixed_args(own)
     if unknown:
-        advice = {"run": "pytest's options go after --", "exec": "the command goes after --"}
-        advice["races"] = advice["run"]
-        raise UsageError(f"{name} does not take {unknown[0]}; {advice.get(name, 'see --help')}")
+        raise UsageError(
+            f"{name} does not take {unknown[0]}; {_PASSING_ON.get(name, 'see --help')}"
+        )
     args.rest = rest
     code: int = args.execute(args)
     return code

@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.record.flakiness import flakes
 from orchestrator.record.store import open_records
 from orchestrator.reports.common import printable
-from orchestrator.reports.comparisons import flaky_json, flaky_lines
+from orchestrator.reports.comparisons import flaky_lines
 
 EXAMPLE = "orchestrator flaky artifacts"
 
@@ -27,7 +27,7 @@ def execute(args: argparse.Namespace) -> int:
         records = [job.record for job in stored]
     found = flakes(records)
     if args.json:
-        print(json.dumps(flaky_json(found), indent=2))
+        print(json.dumps([{**flake._asdict(), "rate": flake.rate} for flake in found], indent=2))
     else:
         print(printable("\n".join(flaky_lines(found, records))))
     return 0

@@ -31,8 +31,8 @@ def guarded(action: Callable[[], int]) -> int:
         return EXIT_INTERRUPTED
     from orchestrator.reports.common import printable
 
-    is_one_story = isinstance(error, CannotRun)
-    for message in [str(error)] if is_one_story else error.messages[:100]:
+    # A `CannotRun` is one error of several lines. Each message of another is a mistake of its own.
+    for message in [str(error)] if isinstance(error, CannotRun) else error.messages[:100]:
         print(printable(f"error: {message}"), file=sys.stderr)
     return error.exit_code
 

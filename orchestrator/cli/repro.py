@@ -170,6 +170,7 @@ def _refuse_without_tests(cells: list[Cell], root: Path, args: argparse.Namespac
 
 
 def _intent(job: Job) -> Iterator[str]:
+    """Say what a job will install and run."""
     cell, otherwise = job.cell, "nothing" if job.exact else "what its settings name"
     yield f"  installs: {' '.join(cell.settings.get('deps', [])) or otherwise}"
     if indexes := cell.settings.get("indexes"):
@@ -189,7 +190,7 @@ def _intent(job: Job) -> Iterator[str]:
 
 
 def _failures_skipped_here(recorded: Record, here: Record) -> list[str]:
-    failed = {(cell["id"], test["id"]) for cell, test in failures(recorded)}
+    failed = {failure.key for failure in failures(recorded)}
     tests = ((cell["id"], test) for cell in here["cells"] for test in cell["tests"])
     return [t["id"] for cell, t in tests if t["outcome"] == "skipped" and (cell, t["id"]) in failed]
 

@@ -17,7 +17,6 @@ from orchestrator.record.events import SupervisorEvent, WorkerFields
 from orchestrator.record.types import (
     FAILING,
     FORMAT,
-    OUTCOMES,
     Cell,
     Problem,
     PytestWarning,
@@ -29,7 +28,7 @@ from orchestrator.record.types import (
     module_of,
     without_commands,
 )
-from orchestrator.record.verdicts import deciding, settle
+from orchestrator.record.verdicts import deciding, settle, severity
 
 _NOT_OF_A_RESULT = frozenset(("e", "cell", "id", "group", "last", "nodeid", "attempts"))
 _WARNING_EXAMPLES = 5
@@ -119,13 +118,14 @@ class _CellBuilder:
             cast(Result, entry).update(attempt)
 
     def add_late_failure(self, event: LateFailure, sender: str | None) -> None:
+        """Add a failure to an attempt that its worker has reported already."""
         entry, late = self._tests[event["id"]], _result(event, sender)
         attempts = attempts_of(entry)
         attempt = next(
             earlier for earlier in reversed(attempts) if earlier.get("worker") == late["worker"]
         )
         late["details"] = "\n\n".join(filter(None, (attempt.get("details"), late.get("details"))))
-        if attempt["outcome"] in FAILING and _rank(attempt) >= _rank(late):
+        if attempt["outcome"] in FAILING and severity(attempt) >= severity(late):
             late["outcome"], late["message"] = attempt["outcome"], attempt["message"]
         else:
             attempt.pop("error", None)
@@ -181,15 +181,12 @@ class _CellBuilder:
         return cell
 
 
-def _rank(attempt: Result) -> int:
-    return OUTCOMES.index(attempt["outcome"])
-
-
 def attempts_of(entry: Test) -> list[Result]:
     return entry.get("attempts") or [_result(entry)]
 
 
 def _decide(entry: Test, attempts: list[Result]) -> None:
+    """Replace an entry's own fields by those of the attempt that decides."""
     decided = deciding(attempts).copy()
     for key in entry.keys() - _NOT_OF_A_RESULT:
         del cast("dict[str, object]", entry)[key]

@@ -86,6 +86,7 @@ def _shape(text: str) -> str:
 
 
 def _speaks_for_itself(message: str) -> bool:
+    """Whether an error's text is so specific that it means one bug wherever it is raised."""
     exception = _EXCEPTION.fullmatch(message)
     if not exception or _ASSERTION.match(message) or _COMMONPLACE.match(message):
         return False

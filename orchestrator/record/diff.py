@@ -8,16 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from orchestrator.protocol.ids import TestId
-from orchestrator.record.types import (
-    FAILING,
-    Cell,
-    Outcome,
-    Problem,
-    Record,
-    Test,
-    module_of,
-    with_commands,
-)
+from orchestrator.record.types import FAILING, Cell, Outcome, Record, Test, module_of, with_commands
 from orchestrator.record.verdicts import missing_shards
 
 DifferenceKind = Literal["commit", "measured", "package", "build", "setting", "variable"]
@@ -39,14 +30,6 @@ def commit_of(record: Record) -> str | None:
     return f"{commit} with changes" if record["source"]["dirty"] else commit
 
 
-def commit_changes(old: Record, new: Record) -> list[Difference]:
-    before, after = commit_of(old), commit_of(new)
-    # Uncommitted changes may differ though their names are the same.
-    if before and after and (before != after or new["source"]["dirty"]):
-        return [Difference("commit", "commit", before, after)]
-    return []
-
-
 def package_changes(old: Cell, new: Cell) -> list[Difference]:
     """List the packages that differ, or nothing if either cell was never installed."""
     if not old["packages"] or not new["packages"]:
@@ -59,7 +42,7 @@ def _packages(cell: Cell) -> dict[str, str]:
     return {**cell["packages"], **conda}
 
 
-def cell_changes(old: Cell, new: Cell) -> list[Difference]:
+def _cell_changes(old: Cell, new: Cell) -> list[Difference]:
     """List what differs between two cells, among the things that both have recorded."""
     found = _differences("measured", old["facts"], new["facts"])
     found += _differences("build", old.get("builds", {}), new.get("builds", {}))
@@ -126,7 +109,7 @@ class Change(NamedTuple):
 
 
 class Diff(NamedTuple):
-    """All that `compare` finds. Pairs start with a cell's id, which is empty for the whole run."""
+    """All that `compare` finds. A problem or difference has its cell's id, or "" for the run."""
 
     pairs: list[tuple[Cell, Cell]]  # the cells that were compared, old and new
     changes: list[Change]
@@ -156,14 +139,15 @@ def compare(old: Record, new: Record) -> Diff:
         red = (test for test in cell["tests"] if test["outcome"] in FAILING)
         changes += [Change("newly_failing", cell, test["id"], None, test) for test in red]
 
-    old_problems = _problems("", old.get("problems", []))
-    new_problems = _problems("", new.get("problems", []))
-    differences = [("", difference) for difference in commit_changes(old, new)]
+    old_problems = _problems(old, [(after["id"], before) for before, after in pairs])
+    new_problems = _problems(new, [(cell["id"], cell) for cell in new["cells"]])
+    differences = []
+    then, now = commit_of(old), commit_of(new)
+    # Uncommitted changes may differ though their names are the same.
+    if then and now and (then != now or new["source"]["dirty"]):
+        differences.append(("", Difference("commit", "commit", then, now)))
     for before, after in pairs:
-        old_problems += _problems(after["id"], before.get("problems", []))
-        differences += [(after["id"], difference) for difference in cell_changes(before, after)]
-    for cell in new["cells"]:
-        new_problems += _problems(cell["id"], cell.get("problems", []))
+        differences += [(after["id"], difference) for difference in _cell_changes(before, after)]
     return Diff(
         pairs=pairs,
         changes=changes,
@@ -185,8 +169,10 @@ def _pairs(old: list[Cell], new: list[Cell]) -> list[tuple[Cell, Cell]]:
     return pairs
 
 
-def _problems(cell_id: str, problems: list[Problem]) -> list[tuple[str, str]]:
-    return [(cell_id, problem["message"]) for problem in problems]
+def _problems(record: Record, cells: list[tuple[str, Cell]]) -> list[tuple[str, str]]:
+    """The problems of a run and of these cells, each with the id that its cell is given."""
+    owners: list[tuple[str, Record | Cell]] = [("", record), *cells]
+    return [(name, own["message"]) for name, owner in owners for own in owner.get("problems", [])]
 
 
 def _notes(side: str, record: Record) -> Iterator[str]:

@@ -28,7 +28,7 @@ class Flake(NamedTuple):
     runs: int
     commits: list[str]  # those on which it both passed and failed
     message: str  # its most frequent error
-    packages: list[str]  # whose versions part its passes from its failures
+    packages: list[str]  # which never had the same version in a pass and in a failure
 
     @property
     def rate(self) -> float:
@@ -58,7 +58,7 @@ def flakes(records: Sequence[Record]) -> list[Flake]:
         if test["outcome"] in EVER_FAILED
     }
     runs: dict[tuple[str, str], dict[Hashable, _Run]] = {key: {} for key in ever_failed}
-    # A job's own record before a merge of it, which may give it the packages of another job.
+    # Read a job's own record before a merge of it, which may have another job's packages.
     for record in sorted(
         records, key=lambda record: sum(len(cell["tests"]) for cell in record["cells"])
     ):

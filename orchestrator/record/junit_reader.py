@@ -12,8 +12,10 @@ from xml.etree.ElementTree import Element
 from orchestrator.errors import UsageError
 from orchestrator.protocol.messages import bounded
 from orchestrator.protocol.outcomes import FAILING, Result
+from orchestrator.record.causes import grouped
 from orchestrator.record.migration import migrate
 from orchestrator.record.types import FORMAT, OUTCOMES, Outcome, Problem, Record, Test, empty_cell
+from orchestrator.record.verdicts import severity
 
 Names = tuple[str, str]  # a case's `classname` and `name`
 
@@ -63,7 +65,7 @@ def _suites(path: Path) -> list[Element]:
 
 
 def finished_cases(path: Path) -> Iterator[Element]:
-    """Yield a file's test cases. Then raise `NotJunit` if they are not the whole story."""
+    """Yield a file's finished test cases. Then raise `NotJunit` if it shows that it lacks any."""
     suites = _suites(path)
     cases = [case for suite in suites for case in suite.findall("testcase")]
     yield from (case for case in cases if case.get("name"))
@@ -88,13 +90,10 @@ def _problems(cases: list[Element]) -> list[Problem]:
 
 def _tests(cases: list[Element], ids: dict[Names, str]) -> list[Test]:
     """One entry for each test. If its teardown failed too, the worse of its two cases counts."""
-    tests: dict[str, Test] = {}
-    for case in cases:
-        if not _is_problem(case):
-            test = _test(case, ids)
-            both = tests.get(test["id"], test), test
-            tests[test["id"]] = max(both, key=lambda entry: OUTCOMES.index(entry["outcome"]))
-    return list(tests.values())
+    tests = (_test(case, ids) for case in cases if not _is_problem(case))
+    return [
+        max(same, key=severity) for same in grouped((test["id"], test) for test in tests).values()
+    ]
 
 
 def _test(case: Element, ids: dict[Names, str]) -> Test:
@@ -144,7 +143,7 @@ def _outcome(element: Element) -> Outcome:
 
 
 def _message(element: Element) -> str:
-    """A case's message. For an error it is the exception, of which pytest's says little."""
+    """A case's message. For an error, take the exception, since pytest's message says little."""
     raised = re.findall(r"^E +(\S.*)", element.text or "", re.MULTILINE)
     if element.tag == "error" and raised:
         return str(raised[-1])

@@ -133,7 +133,8 @@ def _with_stop_in_cells(record: Record) -> Record:
 def _without_cells(record: Record, is_accounted_for: bool) -> dict[str, Any]:
     """The problems or notices to keep of a job that began no cell.
 
-    With a list of the expected cells, those that it lost are red by name, unless it ran again.
+    With `--expect` they are only notices: the cells that the job lost are then red themselves,
+    unless it ran again.
     """
     problems = record.get("problems") or [Problem(kind="missing", message="a record holds no cell")]
     if is_accounted_for:
@@ -150,6 +151,7 @@ def _groups_run(cell: Cell) -> set[str]:
 
 
 def _covers(later: Cell, earlier: Cell) -> bool:
+    """Whether a later job ran all that an earlier one was to run, and so replaces it."""
     selects_all = set(later.get("groups", [])) >= set(earlier.get("groups", []))
     has_groups = selects_all and _groups_run(later) >= _groups_run(earlier)
     has_shards = not missing_shards(later) or set() < _shards(earlier) <= _shards(later)
@@ -179,6 +181,7 @@ def _join_fields(whole: Any, parts: Sequence[Any], lists: tuple[str, ...]) -> No
 
 
 def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
+    """Join what several jobs recorded of one cell. `parts` are in the order of their starts."""
     cell = cast(Cell, {key: value for part in parts for key, value in part.items()})
     _join_fields(cell, parts, _CELL_LISTS)
     if builds := dict(build for part in parts for build in part.get("builds", {}).items()):
@@ -199,8 +202,8 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     tests: dict[str, Test] = {}
     for part in parts:
         for test in with_commands(part["tests"]):
-            is_made_up_for = test.get("excused") and test["group"] not in without_gpu
-            if not is_made_up_for:
+            ran_elsewhere = test.get("excused") and test["group"] not in without_gpu
+            if not ran_elsewhere:
                 earlier = tests.get(test["id"])
                 tests[test["id"]] = _after_rerun(earlier, test) if earlier else test
     cell["tests"] = [*tests.values()]
@@ -221,6 +224,7 @@ def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
 
 
 def _gaps(cell: Cell, parts: list[Cell], expected: Expected | None) -> list[str]:
+    """Describe the shards, groups and tests of a cell that no job ran."""
     gaps = []
     ran = {group for part in parts for group in part.get("groups", [])}
     for group in sorted(ran) or [""]:

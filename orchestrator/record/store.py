@@ -88,6 +88,7 @@ def read_one(path: Path, out: Path | None = None) -> Record:
 def _find(
     path: Path, skip: Path | None, unpacked: contextlib.ExitStack, zips_left: int = 3
 ) -> Iterator[tuple[Path, str]]:
+    """Yield each report or journal, with the name that messages give it."""
     if path.is_file() and path.suffix.lower() == ".zip":
         if zips_left == 0:
             raise UsageError(f"{path.name}: is a zip too deep inside others; unpack them first")

@@ -1,7 +1,7 @@
 """The record, exactly as report.json holds it.
 
-Each type comes as its required keys and then its optional ones, which are left out when empty.
-Times are seconds since the epoch. The fields of a result are in protocol/outcomes.py.
+Optional keys, in the classes with `total=False`, are left out when empty. Times are seconds since
+the epoch. The fields of a result are in protocol/outcomes.py.
 """
 
 from typing import Any, Literal, TypedDict, get_args
@@ -54,14 +54,6 @@ class PytestWarning(TypedDict):
     tests: list[str]  # the first few
 
 
-class _Worker(TypedDict):
-    id: str
-    group: str
-    started: float
-    modules: list[str]  # in the order of import
-    tests: list[str]  # in the order in which they ran
-
-
 class WorkerDetails(TypedDict, total=False):
     """What a worker's entry gains as it runs."""
 
@@ -75,8 +67,14 @@ class WorkerDetails(TypedDict, total=False):
     strays: list[str]  # processes that it left behind, which were ended
 
 
-class Worker(_Worker, WorkerDetails):
+class Worker(WorkerDetails):
     """One process, with what it did in order."""
+
+    id: str
+    group: str
+    started: float
+    modules: list[str]  # in the order of import
+    tests: list[str]  # in the order in which they ran
 
 
 class SetupResult(TypedDict):
@@ -106,15 +104,6 @@ class Search(TypedDict):
     held: int  # those at which a thread was held
     pauses: int
     shared: int  # tests whose objects were shared
-
-
-class _Cell(TypedDict):
-    id: str
-    axes: dict[str, str]
-    verdict: Verdict
-    facts: dict[str, Any]
-    packages: dict[str, str]
-    tests: list[Test]
 
 
 class CellDetails(TypedDict, total=False):
@@ -154,8 +143,15 @@ class CellDetails(TypedDict, total=False):
     ended: float
 
 
-class Cell(_Cell, CellDetails):
+class Cell(CellDetails):
     """One cell: what it was, and all that happened in it."""
+
+    id: str
+    axes: dict[str, str]
+    verdict: Verdict
+    facts: dict[str, Any]
+    packages: dict[str, str]
+    tests: list[Test]
 
 
 class Source(TypedDict):
@@ -163,12 +159,6 @@ class Source(TypedDict):
 
     commit: str
     dirty: bool
-
-
-class _Record(TypedDict):
-    format: int
-    verdict: Verdict
-    cells: list[Cell]
 
 
 class RecordDetails(TypedDict, total=False):
@@ -185,8 +175,12 @@ class RecordDetails(TypedDict, total=False):
     never_ran: list[str]  # tests that were skipped or not run in every cell
 
 
-class Record(_Record, RecordDetails):
+class Record(RecordDetails):
     """A run, or the merge of several."""
+
+    format: int
+    verdict: Verdict
+    cells: list[Cell]
 
 
 def empty_cell(cell_id: str, verdict: Verdict = "error") -> Cell:
@@ -205,7 +199,7 @@ def without_commands(tests: list[Test]) -> list[Test]:
 
 
 def with_commands(tests: list[Test]) -> list[Test]:
-    """Put back the entries that `without_commands` dropped, to set them against another run's."""
+    """Put back the entries that `without_commands` dropped, to compare them with another run's."""
     own: dict[str, Test] = {}
     for test in tests:
         if "reported_in" in test:

@@ -26,8 +26,13 @@ from orchestrator.record.types import (
 NEVER_RAN: tuple[Outcome, ...] = ("skipped", "not-run")
 
 
-def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=VERDICTS.index, default="passed")
+
+
+def severity(result: Result) -> int:
+    """A sort key that puts the worst outcome last."""
+    return OUTCOMES.index(result["outcome"])
 
 
 def deciding(attempts: list[Result]) -> Result:
@@ -35,9 +40,7 @@ def deciding(attempts: list[Result]) -> Result:
     rounds: dict[tuple[int, bool], list[Result]] = {}
     for attempt in attempts:  # where a command and a worker both run a test, neither is a retry
         rounds.setdefault((attempt.get("round", 0), "reported_in" in attempt), []).append(attempt)
-    return max(
-        map(_of_round, rounds.values()), key=lambda attempt: OUTCOMES.index(attempt["outcome"])
-    )
+    return max(map(_of_round, rounds.values()), key=severity)
 
 
 def _of_round(attempts: list[Result]) -> Result:
@@ -97,7 +100,7 @@ def _thinly_threaded(cell: Cell) -> Iterator[str]:
             )
 
 
-def settle_cell(cell: Cell) -> None:
+def _settle_cell(cell: Cell) -> None:
     """Check the results against the plan, and give the verdict."""
     problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
     tests = cell["tests"]
@@ -120,7 +123,7 @@ def settle_cell(cell: Cell) -> None:
     if problems:
         cell["problems"] = problems
     verdicts: list[Verdict] = [*map(_verdict_of, problems), "partial" if is_partial else "passed"]
-    cell["verdict"] = "failed" if outcomes & FAILING else worst_verdict(verdicts)
+    cell["verdict"] = "failed" if outcomes & FAILING else _worst(verdicts)
 
 
 def _verdict_of(problem: Problem) -> Verdict:
@@ -128,10 +131,11 @@ def _verdict_of(problem: Problem) -> Verdict:
 
 
 def settle(record: Record) -> None:
+    """Give each cell and the record their verdicts, in place."""
     for cell in record["cells"]:
-        settle_cell(cell)
+        _settle_cell(cell)
     verdicts: list[Verdict] = [cell["verdict"] for cell in record["cells"]] or ["error"]
-    record["verdict"] = worst_verdict([*verdicts, *map(_verdict_of, record.get("problems", []))])
+    record["verdict"] = _worst([*verdicts, *map(_verdict_of, record.get("problems", []))])
 
 
 def never_ran(cells: list[Cell]) -> list[str]:
@@ -151,7 +155,7 @@ def exit_code(record: Record, may_fail: Iterable[str] = ()) -> int:
     cells = [cell for cell in record["cells"] if cell["id"] not in excused]
     own = record.get("problems", [])
     problems = [*own, *(problem for cell in cells for problem in cell.get("problems", []))]
-    verdict = worst_verdict([*(cell["verdict"] for cell in cells), *map(_verdict_of, own)])
+    verdict = _worst([*(cell["verdict"] for cell in cells), *map(_verdict_of, own)])
     if verdict == "error":
         return 2 if any(problem["kind"] == "usage" for problem in problems) else 3
     return 1 if verdict == "failed" else 0

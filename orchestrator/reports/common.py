@@ -99,7 +99,7 @@ def ran_on(cell: Cell) -> str:
 def rerun_command(cell: Cell, test: Test | None = None, under_nox: bool = False) -> str:
     """The command that runs just this cell, or just this test in it, with the run's arguments.
 
-    A test is never a path for pytest, since that can change which configuration file applies.
+    It names a test with `--test`, since a path can change which configuration file pytest reads.
     """
     if test and "race" in test:
         return test["race"]["command"]

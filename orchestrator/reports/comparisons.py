@@ -178,7 +178,3 @@ def flaky_lines(flakes: list[Flake], records: Sequence[Record]) -> Iterator[str]
     found = counted(len({flake.test for flake in flakes}), "flaky test")
     commits = counted(len({source["commit"] for source in sources}) + bool(unknown), "commit")
     yield f"{found} in {counted(len(records), 'record')} of {commits}"
-
-
-def flaky_json(flakes: list[Flake]) -> list[dict[str, Any]]:
-    return [{**flake._asdict(), "rate": flake.rate} for flake in flakes]

@@ -6,7 +6,7 @@ milliseconds since the start of the run.
 
 from __future__ import annotations
 
-import binascii
+import base64
 import hashlib
 import itertools
 import json
@@ -101,7 +101,7 @@ def _causes(record: Record) -> list[dict[str, Any]]:
 
 
 def _scope(cell: Cell) -> str:
-    """What keeps a cell's verdict from speaking for all of its tests."""
+    """Say if a cell ran only some shards or chosen tests, so that its verdict is only for those."""
     shards = [f"{shard['index']}/{shard['count']}" for shard in cell.get("shards", [])]
     parts = [f"shard {', '.join(dict.fromkeys(shards))}"] if shards else []
     if cell.get("narrowed") and cell["tests"]:
@@ -173,6 +173,8 @@ def _notes_on_failure(cell: Cell, test: Test) -> dict[str, str]:
 
 
 class _Packer:
+    """Turns cells and results into what record.js unpacks, and numbers their texts on the way."""
+
     def __init__(self, origin: float) -> None:
         self._origin = origin
         self.texts: defaultdict[str, int] = defaultdict(itertools.count(1).__next__, {"": 0})
@@ -278,15 +280,14 @@ def _read(name: str) -> str:
     return (_PAGE / name).read_text(encoding="utf-8")
 
 
-def _source(text: str) -> str:
-    digest = binascii.b2a_base64(hashlib.sha256(text.encode()).digest(), newline=False)
-    return f"'sha256-{digest.decode()}'"
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
 def _policy(style: str, script: str) -> str:
     """The content security policy: only this style and script apply, and nothing is fetched."""
     return (
-        f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
 

@@ -58,7 +58,7 @@ def _names(test: Test, prefix: str) -> tuple[str, str]:
 
 
 def _mark(test: Test) -> str:
-    """What tells a command's test from the same one in another group."""
+    """The `@group` that ends the id of a command's test, if another group has the same test."""
     mark = f"@{test['group']}"
     return mark if "reported_in" in test and test["id"].endswith(mark) else ""
 

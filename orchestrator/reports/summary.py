@@ -134,12 +134,15 @@ def _searches(cells: list[Cell]) -> Iterator[str]:
     for cell in cells:
         yield f"races in {cell['id']}: {searched(cell['search'])}"
         reasons = Counter(test["message"] for test in cell["tests"] if test["outcome"] == "skipped")
-        for reason, count in reasons.most_common(_TOP_REASONS):
-            yield f"{count:>7,}  {clipped(' '.join(reason.split()), 120)}"
+        yield from _reason_lines(reasons.most_common(_TOP_REASONS))
+
+
+def _reason_lines(counts: list[tuple[str, int]]) -> list[str]:
+    return [f"{count:>7,}  {clipped(' '.join(reason.split()), 120)}" for reason, count in counts]
 
 
 def threading(record: Record) -> list[str]:
-    """What a run has done to find races, and how many it has set aside."""
+    """Lines on how many tests had copies or were searched for races, and on known races."""
     if hunted := [cell for cell in record["cells"] if "search" in cell]:
         return list(_searches(hunted))
     tests = (test for cell in record["cells"] for test in cell["tests"] if test["threads"] == 1)
@@ -173,8 +176,7 @@ def _copies(record: Record) -> list[str]:
     top = reasons.most_common(_TOP_REASONS)
     if rest := reasons.total() - sum(count for _, count in top):
         top.append((counted(len(reasons) - len(top), "other reason"), rest))
-    lines = [f"{count:>7,}  {clipped(' '.join(reason.split()), 120)}" for reason, count in top]
-    return [f"{first}; the rest ran on one thread:", *lines]
+    return [f"{first}; the rest ran on one thread:", *_reason_lines(top)]
 
 
 def _why_one_thread(cell: Cell, group: str) -> str:

@@ -33,7 +33,7 @@ class Style(NamedTuple):
     verbose: bool = False
 
 
-def wants_colour(stream: TextIO) -> bool:
+def _wants_colour(stream: TextIO) -> bool:
     if os.environ.get("NO_COLOR"):
         return False
     return bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.name != "nt")
@@ -100,6 +100,7 @@ def _tracebacks(found: list[Cause], style: Style) -> Iterator[str]:
 
 
 def _repeats(found: list[Cause], style: Style) -> Iterator[str]:
+    """For -v: the tracebacks of each cause's other failures."""
     for number, cause in enumerate(found, 1):
         for cell, test in cause.failures[1:]:
             yield _heading(f"[{number}] {test['id']} in {cell['id']}", "_")
@@ -215,7 +216,7 @@ def print_summary(record: Record, where: str, style: Style, stream: TextIO) -> N
         lines.append(f"reports: {where}")
     headline = summary.headline(record)
     verdict = headline.verdict.upper()
-    if wants_colour(stream):
+    if _wants_colour(stream):
         verdict = f"\x1b[1;{_COLOURS[headline.verdict]}m{verdict}\x1b[0m"
     text = re.sub("\n{3,}", "\n\n", common.printable("\n".join(lines) + "\n"))
     print(f"{text}{verdict}: {common.printable(headline.words)}", file=stream, flush=True)
