@@ -83,10 +83,8 @@ class Checker:
 
     def _write(self) -> list[Edit]:
         """Write the change from the original text, so that entries can grow into a module."""
-        findings = list(self._findings.values())
-        edits = list(
-            remedies.edits(findings, self._before, self._runner.record, self._original_texts)
-        )
+        findings, record = list(self._findings.values()), self._runner.record
+        edits = list(remedies.edits(findings, self._before, record, self._original_texts))
         for edit in edits:
             self._original_texts[edit.name] = edit.before
             edit.write()
@@ -117,7 +115,7 @@ class Checker:
         return [cell for cell in self._runner.record["cells"] if self._modules(cell)]
 
     def _modules(self, cell: Cell) -> set[str]:
-        """The modules to run: those with a finding, and threaded ones that are quick or changed."""
+        """The modules with a finding, and all threaded ones if quick or given own fixtures."""
         own = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
         modules = {module_of(finding.test) for finding in own if finding.cause in _MENDABLE}
         threaded = [test for test in cell["tests"] if test["threads"] > 1]

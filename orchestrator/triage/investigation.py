@@ -16,13 +16,7 @@ from orchestrator.triage import inquiry, survey
 from orchestrator.triage.findings import Finding, command_for
 from orchestrator.triage.inquiry import Case, Inquiry, Trial
 from orchestrator.triage.survey import Cluster, Surveyed
-from orchestrator.triage.trials import (
-    Answer,
-    Key,
-    TrialRunner,
-    is_a_test,
-    neighbours,
-)
+from orchestrator.triage.trials import Answer, Key, TrialRunner, is_a_test, neighbours
 
 _SLOW_SHARE = 0.02  # of the budget, for one trial
 _LONG_RUN_SHARE = 0.05
@@ -44,7 +38,7 @@ def investigate(runner: TrialRunner, report: str, budget: float) -> list[Finding
     return list(with_owners(findings, runner, runner.seconds_left))
 
 
-class OpenInquiry:
+class _OpenInquiry:
     """An inquiry into a cluster's first failure, and the trials that it waits for."""
 
     def __init__(self, cluster: Cluster, runner: TrialRunner, budget: float) -> None:
@@ -94,9 +88,9 @@ def _case(surveyed: Surveyed, runner: TrialRunner, budget: float) -> Case:
 
 def _hold_inquiries(
     surveyed: Sequence[Surveyed], runner: TrialRunner, budget: float
-) -> list[OpenInquiry]:
+) -> list[_OpenInquiry]:
     """Hold an inquiry into each cluster, the largest first, while time lasts."""
-    inquiries = [OpenInquiry(cluster, runner, budget) for cluster in survey.clusters(surveyed)]
+    inquiries = [_OpenInquiry(cluster, runner, budget) for cluster in survey.clusters(surveyed)]
     while runner.seconds_left > 0 and (waiting := [held for held in inquiries if held.trials]):
         waiting = waiting[:_AT_ONCE]
         answers = iter(runner.run([(held.failure, t) for held in waiting for t in held.trials]))
@@ -105,12 +99,12 @@ def _hold_inquiries(
             if not held.trials and held.note is None:
                 runner.say(f"{held.failure.test['id']}: {held.conclusion.cause}")
                 for rest in survey.clusters(_take_unlike(held, runner)):
-                    inquiries.append(OpenInquiry(rest, runner, budget))
+                    inquiries.append(_OpenInquiry(rest, runner, budget))
         inquiries.sort(key=lambda held: len(held.cluster), reverse=True)
     return inquiries
 
 
-def _take_unlike(held: OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
+def _take_unlike(held: _OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
     """Take out of a cluster the failures for which its conclusion does not hold."""
     first, conclusion = held.cluster[0], held.conclusion
     staying = held.cluster
@@ -126,23 +120,20 @@ def _take_unlike(held: OpenInquiry, runner: TrialRunner) -> list[Surveyed]:
     return leaving
 
 
-def _odd_functions(held: OpenInquiry, runner: TrialRunner) -> set[str]:
+def _odd_functions(held: _OpenInquiry, runner: TrialRunner) -> set[str]:
     """The functions of a cluster that, run alone, do not behave like its first.
 
     In bulk, one failure can cause the next.
     """
-    functions: dict[str, Surveyed] = {}
-    for member in held.cluster:
-        functions.setdefault(member.function, member)
+    functions = grouped((member.function, member.failure) for member in held.cluster)
     others = list(functions)[1 : _MOST_CHECKED + 1]
-    fails_alone = held.conclusion.shown_by == Trial() and held.conclusion.cause != "unreproduced"
-    answers = runner.run([(functions[name].failure, Trial()) for name in others])
-    odd = not fails_alone
-    return {name for name, failed in zip(others, answers, strict=True) if failed is odd}
+    answers = runner.run([(functions[name][0], Trial()) for name in others])
+    passes_alone = held.conclusion.shown_by != Trial() or held.conclusion.cause == "unreproduced"
+    return {name for name, failed in zip(others, answers, strict=True) if failed is passes_alone}
 
 
 def _findings(
-    inquiries: Sequence[OpenInquiry],
+    inquiries: Sequence[_OpenInquiry],
     repeats: Mapping[Key, Sequence[Failure]],
     runner: TrialRunner,
     report: str,
@@ -212,8 +203,9 @@ def with_owners(
     verdicts: dict[str, Verdict] = {}
     files: dict[str, list[str]] = {}
     for (name, group), own in grouped(((f.cell, f.group), f.test) for f in first.values()).items():
-        share, left = (deadline - time.monotonic()) * len(own) / left, left - len(own)
-        if hunt := share > 0 and runner.pause_copies(cells[name], group, own, share):
+        share = (deadline - time.monotonic()) * len(own) / left
+        left -= len(own)
+        if share > 0 and (hunt := runner.pause_copies(cells[name], group, own, share)):
             files.update((function_of(test), names) for test, names in hunt.files.items())
             for found in hunt.found:
                 if found.verdict.owner != "unknown":
@@ -238,8 +230,8 @@ def _owned(finding: Finding, verdict: Verdict | None, test: Test | None) -> Find
         file, line, _ = verdict.place
         return finding._replace(owner=verdict.owner, file=file, line=line, state=(*verdict.state,))
     if finding.crashes:  # fixtures of their own would only keep the copies from meeting
-        file, line, _ = [("", 0, ""), *(frames(test) if test else ())][-1]
-        finding = finding._replace(file=file or None, line=line or None)
+        if stack := test and frames(test):
+            finding = finding._replace(file=stack[-1].file, line=stack[-1].line or None)
         return finding._replace(owner="library", passes_with_own_fixtures=False)
     if finding.passes_with_own_fixtures:
         return finding._replace(owner="test", state=finding.shared_fixtures)

@@ -120,7 +120,8 @@ def _needs(findings: Sequence[Finding], matrix: Matrix, recorded: Recorded) -> I
             is_mended = getattr(origin, remedy.key) == remedy.value
             is_mended |= remedy is _OWN_FIXTURES and origin.threads == 1
             if not (is_mended or origin.command):
-                state = "".join(finding.state[:1]) or "a setting" * (finding.owner == "process")
+                unnamed = "a setting" if finding.owner == "process" else ""
+                state = finding.state[0] if finding.state else unnamed
                 yield _Need(test, remedy, _reason(finding), cell, origin, state, finding.crashes)
 
 
