@@ -9,8 +9,8 @@ from orchestrator.machine.leases import GpuPool
 from orchestrator.matrix.model import Group
 from orchestrator.protocol.sanitizer_logs import parse
 from orchestrator.worker import gauges
-from orchestrator.worker.cuda import classifier
-from orchestrator.worker.cuda.classifier import classify, explain
+from orchestrator.worker.cuda import out_of_memory
+from orchestrator.worker.cuda.diagnosis import classify, explain
 
 GIB = 1 << 30
 
@@ -25,14 +25,14 @@ GIB = 1 << 30
     ],
 )
 def test_each_librarys_wording(error, gib, needs_cuda):
-    assert classifier.is_out_of_memory(error, uses_cuda=True)
-    assert classifier.is_out_of_memory(error, uses_cuda=False) != needs_cuda
-    assert round((classifier.requested_bytes(error) or 0) / GIB, 2) == gib
+    assert out_of_memory.is_out_of_memory(error, uses_cuda=True)
+    assert out_of_memory.is_out_of_memory(error, uses_cuda=False) != needs_cuda
+    assert round((out_of_memory.requested_bytes(error) or 0) / GIB, 2) == gib
 
 
 def test_the_hosts_memory_is_not_the_devices():
     error = "MemoryError: Unable to allocate 745. GiB for an array"
-    assert not classifier.is_out_of_memory(error, uses_cuda=True)
+    assert not out_of_memory.is_out_of_memory(error, uses_cuda=True)
 
 
 @pytest.mark.parametrize(

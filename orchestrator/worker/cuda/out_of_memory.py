@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator
 
 import pytest
 
 from ...protocol.outcomes import Diagnosis, Result
 from ..results import error_text, errors_of
-from . import classifier, driver
+from . import driver
 from .memory import WORTH_NAMING, DeviceMemory
 
 _NAMED = 3
+# The driver and Numba; the runtime, CuPy and RMM; cuda.core; PyTorch; cuBLAS and its kin.
+_NAMES_CUDA = (
+    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUDAOutOfMemory"
+    r"|CUDA (error: )?out of memory|\bCU[A-Z]+(_STATUS)?_ALLOC_FAILED"
+)
+# CuPy's pool; PyTorch with cudaMallocAsync; JAX, which says the same of the host's memory.
+_NAMES_NO_DEVICE = (
+    r"OutOfMemoryError: (Out of memory allocating|Allocation on device)"
+    r"|RESOURCE_EXHAUSTED\b.*([Oo]ut of memory|Failed to allocate)"
+)
+_REQUEST = r"allocat(?:e|ing|e request for) (\d[\d,]*(?:\.\d+)?) ?(bytes|[KMGT]iB|B)\b"
+_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+
+
+def is_out_of_memory(error: str, *, uses_cuda: bool) -> bool:
+    return bool(re.search(_NAMES_CUDA, error) or (uses_cuda and re.search(_NAMES_NO_DEVICE, error)))
+
+
+def requested_bytes(error: str) -> int | None:
+    found = re.search(_REQUEST, error)
+    return int(float(found[1].replace(",", "")) * _UNITS.get(found[2], 1)) if found else None
 
 
 class OutOfMemory:
@@ -49,23 +71,23 @@ class OutOfMemory:
 
     def _capture(self, error: str) -> None:
         uses_cuda = driver.initialised() is not None
-        if self._was_captured or not classifier.is_out_of_memory(error, uses_cuda=uses_cuda):
+        if self._was_captured or not is_out_of_memory(error, uses_cuda=uses_cuda):
             return
         self._was_captured = True
         try:
-            from . import probes
+            from . import diagnosis
 
             now = self._read_memory()
             self.start_from(now)
-            state = probes.capture()
+            state = diagnosis.capture()
             state["kept_address_space"] = _largest(self._kept_address_space)
             state["kept_device_memory"] = _largest(self._kept_device_memory)
-            if requested := classifier.requested_bytes(error):
+            if requested := requested_bytes(error):
                 state["requested"] = requested
             if now.free is not None and self._free_at_start is not None:
                 state["taken_since_start"] = self._free_at_start - now.free
-            verdict = classifier.classify(state)
-            text = classifier.explain(state, verdict)
+            verdict = diagnosis.classify(state)
+            text = diagnosis.explain(state, verdict)
             self._diagnosis = {"verdict": verdict, "text": text, "state": dict(state)}
         except Exception as failure:  # the test's own failure must stand
             text = f"CUDA out of memory: inconclusive: the probes failed with {failure!r}"

@@ -14,8 +14,7 @@ import pytest
 from ...protocol.outcomes import Leak, size_text
 from ..compat.pytest_internals import recording_warnings
 from ..cuda import driver, memory
-from ..cuda.memory import DeviceMemory
-from ..cuda.reservations import OneTimeReservations
+from ..cuda.memory import DeviceMemory, OneTimeReservations
 from ..gauges import GIB, address_limit, this_process
 from ..link import Link
 

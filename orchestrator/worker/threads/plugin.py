@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, cast
 
 import pytest
@@ -17,7 +17,7 @@ from ..compat import pytest_for_copies as internals
 from ..compat.run_parallel import RunParallel, Test
 from ..registering import HooksOf
 from ..results import COPY_ERRORS
-from . import run_once, sharing, turns
+from . import sharing, turns
 from .reporting import FRESH_ITERATIONS, Reporting
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Threads:
         if copies := self.copies:
             name = definition.argname
             if name in self._unsafe or internals.is_single_use(copies.item, name):
-                copies.see_fixture(run_once.uses_fixture(name, asker))
+                copies.see_fixture(_uses_fixture(name, asker))
         copies = self._copies_here()
         return copies.make_fixture(definition, make) if copies else make()
 
@@ -107,7 +107,7 @@ class Threads:
         method: Test = item.obj
         if not self._is_per_thread or not inspect.ismethod(method):
             return method
-        if method.__self__ is not getattr(item, "instance", None) or run_once.is_coroutine(method):
+        if method.__self__ is not getattr(item, "instance", None) or _is_coroutine(method):
             return method
         function = method.__func__
 
@@ -139,8 +139,8 @@ class Threads:
             test = written[item] = item.stash.get(_AS_WRITTEN, None)
             if test is not None:
                 del item.stash[_AS_WRITTEN]
-                reason = run_once.why_not_repeated(item, test, item.obj)
-                reason = reason or run_once.why_not_copied(item, self._unsafe)
+                reason = _why_not_repeated(item, test, item.obj)
+                reason = reason or _why_not_copied(item, self._unsafe)
                 if reason and not item.get_closest_marker("thread_unsafe"):
                     item.add_marker(pytest.mark.thread_unsafe(reason=reason))
         self._run_parallel.decide(written)
@@ -161,7 +161,7 @@ class Threads:
         iterations = self._iterations(item)
         self._run_parallel.override_markers(item, iterations)
         repeats = iterations > 1 and isinstance(item, pytest.Function)
-        repeats = repeats and not run_once.why_not_repeated(item, item.obj, item.obj)
+        repeats = repeats and not _why_not_repeated(item, item.obj, item.obj)
         if repeats and not self._plan_fresh_iterations(item):
             item.obj = _repeated(item.obj, iterations)
 
@@ -275,6 +275,44 @@ class Threads:
                 result["message"] += f" ({account['note']})"
             if "blocked_on" in result:
                 self.avoid([result["blocked_on"]])
+
+
+def _is_coroutine(test: Any) -> bool:
+    inner = getattr(getattr(test, "hypothesis", None), "inner_test", test)
+    return inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
+
+
+def _why_not_repeated(item: pytest.Item, written: Any, current: Any) -> str | None:
+    """Why the test can have neither copies nor iterations."""
+    if _is_coroutine(written) or _is_coroutine(current):
+        return "is a coroutine"
+    if hasattr(getattr(item, "cls", None), "asyncSetUp"):
+        return "runs in an event loop"
+    names = getattr(getattr(inspect.unwrap(written), "__code__", None), "co_names", ())
+    if "subtests" in getattr(item, "fixturenames", ()) or "subTest" in names:
+        return "uses subtests, which report through shared state"
+    return None
+
+
+def _why_not_copied(item: pytest.Item, unsafe: Collection[str]) -> str | None:
+    """Name a single-use fixture of the test. `unsafe` are those that the plugin knows."""
+    names = getattr(item, "fixturenames", ())
+    for name in names:
+        if name in unsafe or internals.is_single_use(item, name):
+            askers = (
+                other
+                for other in names
+                if other != name and name not in internals.arguments_of(item)
+                for definition in internals.definitions_of(item, other)
+                if name in definition.argnames
+            )
+            return _uses_fixture(name, next(askers, None))
+    return None
+
+
+def _uses_fixture(name: str, asker: str | None) -> str:
+    through = f" through the fixture {asker}" if asker else ""
+    return f"uses the fixture {name}{through}, which copies cannot share or each have"
 
 
 def _with_methods(item: pytest.Item, methods: Mapping[str, object]) -> Generator[None]:

@@ -1,26 +1,29 @@
-"""Recognise an out-of-memory error, and turn the state behind it into one verdict."""
+"""Read the state behind an out-of-memory error, and turn it into a verdict with advice.
+
+Each probe gives back what it takes. This module needs ctypes, so import it only after an error.
+"""
 
 from __future__ import annotations
 
-import re
+import contextlib
+import ctypes
+import os
+import sys
+import uuid
+from collections.abc import Callable
 from typing import Literal, TypedDict
 
 from ...protocol.outcomes import size_text
+from ..compat import allocators
+from ..gauges import GIB, address_limit, this_process
+from . import driver
+from .api import Driver
 
+_SMALL = 2 << 20
+_MAX_PROCESSES = 512
+_NOT_AVAILABLE = (1 << 64) - 1
 _OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 _FULL_BELOW = 0.25  # of the device's memory free, where the size of the request is not known
-# The driver and Numba; the runtime, CuPy and RMM; cuda.core; PyTorch; cuBLAS and its kin.
-_NAMES_CUDA = (
-    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUDAOutOfMemory"
-    r"|CUDA (error: )?out of memory|\bCU[A-Z]+(_STATUS)?_ALLOC_FAILED"
-)
-# CuPy's pool; PyTorch with cudaMallocAsync; JAX, which says the same of the host's memory.
-_NAMES_NO_DEVICE = (
-    r"OutOfMemoryError: (Out of memory allocating|Allocation on device)"
-    r"|RESOURCE_EXHAUSTED\b.*([Oo]ut of memory|Failed to allocate)"
-)
-_REQUEST = r"allocat(?:e|ing|e request for) (\d[\d,]*(?:\.\d+)?) ?(bytes|[KMGT]iB|B)\b"
-_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 
 Verdict = Literal[
     "address-space",
@@ -91,13 +94,74 @@ _VERDICTS: dict[Verdict, tuple[str, str]] = {
 }
 
 
-def is_out_of_memory(error: str, *, uses_cuda: bool) -> bool:
-    return bool(re.search(_NAMES_CUDA, error) or (uses_cuda and re.search(_NAMES_NO_DEVICE, error)))
+class _Process(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("used", ctypes.c_ulonglong),
+        ("gpu_instance", ctypes.c_uint),
+        ("compute_instance", ctypes.c_uint),
+    )
 
 
-def requested_bytes(error: str) -> int | None:
-    found = re.search(_REQUEST, error)
-    return int(float(found[1].replace(",", "")) * _UNITS.get(found[2], 1)) if found else None
+def capture() -> State:
+    state = State(
+        pid=os.getpid(),
+        address_space=this_process.address_space(),
+        address_limit=address_limit(),
+        has_context=False,
+        probes={},
+    )
+    if cuda := driver.initialised():
+        with contextlib.suppress(Exception), cuda.some_context() as device:
+            with contextlib.suppress(Exception):
+                name = uuid.UUID(bytes=cuda.device_uuid(device or 0))
+                state.update(_ask_nvml(str(name)))
+            if device is not None:
+                state["has_context"] = True
+                _probe(cuda, device, state)
+    return state
+
+
+def _probe(cuda: Driver, device: int, state: State) -> None:
+    state["free"], state["total"] = cuda.free_and_total_memory()
+    state["allocators"] = [list(holding) for holding in allocators.holdings(device)]
+    pool_size = -(-2 * state["total"] // GIB) * GIB
+    probes: dict[str, Callable[[], None]] = {
+        "allocation": lambda: cuda.try_allocation(_SMALL),
+        "small reservation": lambda: cuda.try_reservation(_SMALL),
+        "pool-sized reservation": lambda: cuda.try_reservation(pool_size),
+        # Never the default pool: looking it up reserves its window for good.
+        "capped pool": lambda: cuda.try_pool(device, _SMALL),
+    }
+    for name, probe in probes.items():
+        try:
+            probe()
+            state["probes"][name] = "ok"
+        except Exception as error:
+            state["probes"][name] = str(error)
+
+
+def _ask_nvml(device_uuid: str) -> State:
+    """Read who holds a device's memory. The cell may lack NVML's bindings, so this uses ctypes."""
+    nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    found = State()
+    if nvml.nvmlInit_v2():
+        return found
+    try:
+        device = ctypes.c_void_p()
+        names = (f"{prefix}-{device_uuid}".encode() for prefix in ("GPU", "MIG"))
+        if all(nvml.nvmlDeviceGetHandleByUUID(name, ctypes.byref(device)) for name in names):
+            return found
+        memory = (ctypes.c_ulonglong * 3)()
+        if not nvml.nvmlDeviceGetMemoryInfo(device, memory):
+            found["total"], found["free"] = memory[0], memory[1]
+        count, rows = ctypes.c_uint(_MAX_PROCESSES), (_Process * _MAX_PROCESSES)()
+        if not nvml.nvmlDeviceGetComputeRunningProcesses_v3(device, ctypes.byref(count), rows):
+            known = (row for row in rows[: count.value] if row.used != _NOT_AVAILABLE)
+            found["processes"] = [[row.pid, row.used] for row in known]
+        return found
+    finally:
+        nvml.nvmlShutdown()
 
 
 def classify(state: State) -> Verdict:
