@@ -9,18 +9,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pytest
 
+from ...protocol.unpatched import Real
 from ..compat.pytest_for_copies import Definition
 from ..compat.run_parallel import Test
 from ..cuda import driver
 from ..results import COPY_ERRORS
 from .pool import Pool, Task
 from .sharing import for_iteration, separable_in, shared_by_copies
-from .turns import CLOCK
-from .watch import Change
 
 __tracebackhide__ = True
 
@@ -41,6 +40,16 @@ class Account(TypedDict):
     fields: dict[str, Any]
 
 
+class Change(NamedTuple):
+    """Something that only one thread may do."""
+
+    text: str  # what is done, and where
+    is_the_tests: bool = True  # and not the library's
+    needs_main_thread: bool = False
+    is_before_body: bool = False  # a decorator does it, so nothing of the test has run
+    is_chdir: bool = False
+
+
 class OneThreadOnly(BaseException):
     """Unwinds a copy that was about to do what only one thread may do."""
 
@@ -53,7 +62,7 @@ class Copies:
         self.twins: list[pytest.Function] = []  # the items of the later copies, if they have any
         self._threads = threads
         self._iterations = iterations
-        self._pool: Pool | None = None
+        self.pool = Pool(0)  # until the threads are started
         self._has_context = False
         self._raised: list[tuple[int, BaseException]] = []
         self._returned: list[object] = []
@@ -73,14 +82,6 @@ class Copies:
         self.failed_softly = 0  # copies that only a hook's report fails
         self.started = 0  # copies that have begun
         self.is_stuck = False
-
-    @property
-    def pool(self) -> Pool:
-        assert self._pool is not None
-        return self._pool
-
-    def index_here(self) -> int | None:
-        return self._pool.index_here() if self._pool else None
 
     def instance_here(self) -> object:
         """The calling copy's own `self`, if it has one."""
@@ -104,7 +105,7 @@ class Copies:
 
     def see(self, change: Change) -> None:
         """Let a change to the process go ahead, go on with one copy, or stop the calling copy."""
-        if self._phase == "unwatched" or (self._pool and self._pool.is_in_forked_child):
+        if self._phase == "unwatched" or self.pool.is_in_forked_child:
             return
         if not change.is_the_tests:
             self._changes_made[f"code outside the tests {change.text}"] = None
@@ -120,7 +121,7 @@ class Copies:
         if self._threads == 1:
             return
         change = Change(reason, needs_main_thread=self._phase == "call")
-        if change.needs_main_thread and self.index_here() is None:
+        if change.needs_main_thread and self.pool.index_here() is None:
             self._stopped.setdefault(None, change)  # a shared fixture asks: see `make_fixture`
         else:
             self.see(change)
@@ -130,7 +131,7 @@ class Copies:
 
         If they have not, some may be waiting for this one, and to stop it would hang the test.
         """
-        index = self.index_here()
+        index = self.pool.index_here()
         if index is None or index in self._stopped or self._phase == "set-up":
             return True
         if sys.exc_info()[1]:  # the change may be in a `finally`, and a stop would drop the failure
@@ -140,7 +141,7 @@ class Copies:
             self._arrival.notify_all()
             self._arrival.wait_for(
                 lambda: self._running <= self._changers or self._has_let_through or self._stopped,
-                _COMPANY_SECONDS + CLOCK[0]() - self._began,
+                _COMPANY_SECONDS + Real.clock() - self._began,
             )
             have_all_come = len(self._changers) > 1 and self._running <= self._changers
             if self._stopped or change.needs_main_thread:
@@ -153,7 +154,7 @@ class Copies:
         with self._arrival:
             if self._phase == "call" and not self._stopped:
                 self.pool.on_main(self._move_to_empty_folder)
-            index = self.index_here()
+            index = self.pool.index_here()
             if change.is_chdir and index in self._stopped:
                 self._away.discard(index)
             elif change.is_chdir:
@@ -190,7 +191,7 @@ class Copies:
 
     def _start_threads(self) -> bool:
         """Start and prepare the threads. Returns False on errors, which are left in `_raised`."""
-        self._pool = Pool(self._threads)
+        self.pool = Pool(self._threads)
         make_current = driver.context_for_threads()
         self._has_context = make_current is not None
         hook = self.item.ihook.pytest_orchestrator_thread_setup
@@ -254,7 +255,7 @@ class Copies:
 
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._phase, self._began = "call", CLOCK[0]()
+        self._phase, self._began = "call", Real.clock()
         try:
             self._in_all(run_copy)
         finally:
@@ -315,7 +316,7 @@ class Copies:
 
     def close(self) -> None:
         may_end_a_context = not self._has_context and driver.initialised()
-        if self._pool and not self._pool.close(driver.keep_context if may_end_a_context else None):
+        if not self.pool.close(driver.keep_context if may_end_a_context else None):
             self.is_stuck = True
 
     def forget(self) -> None:

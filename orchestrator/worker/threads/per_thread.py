@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import pytest
 
+from ...protocol.unpatched import Real
 from ..compat import pytest_for_copies as internals
 from ..compat import run_parallel
 from ..compat.pytest_for_copies import Definition
@@ -21,7 +22,7 @@ from ..compat.run_parallel import Test
 from .copies import Account, Copies
 from .pool import Task
 from .sharing import can_be_per_thread, own_parameters, shared_by_copies
-from .turns import CLOCK, Step, Turns
+from .turns import Step, Turns
 
 __tracebackhide__ = True
 
@@ -44,7 +45,7 @@ class PerThreadCopies(Copies):
         self._failed_set_up: Step | None = None
 
     def instance_here(self) -> object:
-        index = self.index_here()
+        index = self.pool.index_here()
         return None if index is None else self._items[index].instance
 
     def stand_ins(self, phase: str) -> dict[str, Callable[[], None]]:
@@ -106,7 +107,7 @@ class PerThreadCopies(Copies):
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
         if definition not in self._own_definitions:
             return super().make_fixture(definition, make)
-        step = Step(definition.argname, definition.func, self.index_here() or 0)
+        step = Step(definition.argname, definition.func, self.pool.index_here() or 0)
         return self._turns.take(step, make)
 
     def _wait_for(self, tasks: Sequence[Task]) -> None:
@@ -165,7 +166,7 @@ class PerThreadCopies(Copies):
         self._shared = shared_by_copies(self.item, is_per_thread=True)
 
     def _add_finalizer(self, finalizer: Finalizer) -> None:
-        index = self.index_here()
+        index = self.pool.index_here()
         if self._turns.is_given_up:  # pytest may be done with the item
             self._put_off.append((index, finalizer))
         else:
@@ -197,10 +198,10 @@ class PerThreadCopies(Copies):
     def _finish(self) -> None:
         """Let a copy that was blocked clean up, and end the threads. The item's last finalizer."""
         try:
-            if self._pool and self._turns.is_given_up:
-                end = CLOCK[0]() + _GRACE_SECONDS
+            if self._turns.is_given_up:
+                end = Real.clock() + _GRACE_SECONDS
                 busy = self.pool.is_busy
-                self._wait(lambda: CLOCK[0]() > end or not any(map(busy, range(self.pool.size))))
+                self._wait(lambda: Real.clock() > end or not any(map(busy, range(self.pool.size))))
                 while self._put_off:
                     self._finalize(*self._put_off.pop())
         finally:

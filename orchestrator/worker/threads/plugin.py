@@ -77,15 +77,22 @@ class Threads:
             self._copies_for = copies_for
             self._watch = Watch(config, self._copies_here)
             self._unsafe = self._run_parallel.unsafe_fixtures
-            config.pluginmanager.register(_FirstToSee(self._note_as_written))
-            config.pluginmanager.register(_AroundPhases(self))
+            # Registered this late so that other plugins' hooks run within these.
+            config.pluginmanager.register(
+                _Hooks(
+                    pytest_itemcollected=self._see_first,
+                    pytest_runtest_setup=self._set_up,
+                    pytest_runtest_call=self._call,
+                    pytest_runtest_teardown=self._tear_down,
+                )
+            )
             internals.route_fixtures_through(config, self._make_fixture)
             internals.lock_temporary_folders(config)
 
     def _copies_here(self) -> Copies | None:
         """The running test's copies, if the calling thread is one of them."""
         copies = self.copies
-        return copies if copies and copies.index_here() is not None else None
+        return copies if copies and copies.pool.index_here() is not None else None
 
     def _make_fixture(
         self, definition: internals.Definition, make: Callable[[], object], asker: str | None
@@ -96,6 +103,11 @@ class Threads:
                 copies.see_fixture(_uses_fixture(name, asker))
         copies = self._copies_here()
         return copies.make_fixture(definition, make) if copies else make()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def _see_first(self, item: pytest.Item) -> Generator[None]:
+        self._note_as_written(item)
+        return (yield)
 
     def _note_as_written(self, item: Any) -> None:
         if callable(getattr(item, "obj", None)):
@@ -126,7 +138,7 @@ class Threads:
             self._decide(items)
         for item in items:
             if _THREADS in item.stash:
-                item.obj = self._with_copies(item, item.obj)
+                item.obj = self._with_copies(item.obj)
                 self._plan_fresh_iterations(item)
             else:
                 self._keep_on_main_thread(item)
@@ -139,7 +151,7 @@ class Threads:
             test = written[item] = item.stash.get(_AS_WRITTEN, None)
             if test is not None:
                 del item.stash[_AS_WRITTEN]
-                reason = _why_not_repeated(item, test, item.obj)
+                reason = _why_not_repeated(item, test)
                 reason = reason or _why_not_copied(item, self._unsafe)
                 if reason and not item.get_closest_marker("thread_unsafe"):
                     item.add_marker(pytest.mark.thread_unsafe(reason=reason))
@@ -161,7 +173,7 @@ class Threads:
         iterations = self._iterations(item)
         self._run_parallel.override_markers(item, iterations)
         repeats = iterations > 1 and isinstance(item, pytest.Function)
-        repeats = repeats and not _why_not_repeated(item, item.obj, item.obj)
+        repeats = repeats and not _why_not_repeated(item, item.obj)
         if repeats and not self._plan_fresh_iterations(item):
             item.obj = _repeated(item.obj, iterations)
 
@@ -193,7 +205,7 @@ class Threads:
         """Run each test once whose set-up has one of these steps, which cannot exist twice."""
         self._blocking.update(blocking)
 
-    def _with_copies(self, item: Any, test: Test) -> Test:
+    def _with_copies(self, test: Test) -> Test:
         @functools.wraps(test)
         def with_copies(*args: Any, **kwargs: Any) -> object:
             if not self.copies or self._copies_here():  # it runs once, or `UnittestCopies` calls
@@ -202,7 +214,10 @@ class Threads:
 
         return with_copies
 
-    def set_up(self, item: Any) -> Generator[None]:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def _set_up(self, item: pytest.Item) -> Generator[None]:
+        if _THREADS not in item.stash:
+            return (yield)
         if self.copies:  # of an earlier iteration, or a plugin runs the test again
             self.copies.skip_if_void()
             self._end_copies(item)
@@ -211,15 +226,20 @@ class Threads:
         self.copies = self._copies_for(item, threads, iterations, self._is_per_thread)
         return (yield from _with_methods(item, self.copies.stand_ins("setup")))
 
-    def call(self, item: Any) -> Generator[None]:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def _call(self, item: Any) -> Generator[None]:
+        if _THREADS not in item.stash:
+            return (yield)
         if inspect.ismethod(item.obj):  # a plugin that reruns a method gets it afresh
-            item.obj = self._with_copies(item, self._on_own_instance(item))
+            item.obj = self._with_copies(self._on_own_instance(item))
         stand_ins = self.copies.stand_ins("call") if self.copies else {}
         return (yield from _with_methods(item, stand_ins))
 
-    def tear_down(self) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def _tear_down(self) -> Generator[None]:
         if self.copies:
             self.copies.pass_notes_on()
+        return (yield)
 
     def _end_copies(self, item: pytest.Item) -> Account | None:
         copies, self.copies = self.copies, None
@@ -282,9 +302,9 @@ def _is_coroutine(test: Any) -> bool:
     return inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
 
 
-def _why_not_repeated(item: pytest.Item, written: Any, current: Any) -> str | None:
+def _why_not_repeated(item: Any, written: Test) -> str | None:
     """Why the test can have neither copies nor iterations."""
-    if _is_coroutine(written) or _is_coroutine(current):
+    if _is_coroutine(written) or _is_coroutine(item.obj):
         return "is a coroutine"
     if hasattr(getattr(item, "cls", None), "asyncSetUp"):
         return "runs in an event loop"
@@ -334,37 +354,8 @@ def _repeated(test: Test, iterations: int) -> Test:
     return repeated
 
 
-class _FirstToSee:
-    """Sees each test before any other plugin can wrap it."""
+class _Hooks:
+    """A plugin made of the hooks that it is given."""
 
-    def __init__(self, note: Callable[[pytest.Item], None]) -> None:
-        self._note = note
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_itemcollected(self, item: pytest.Item) -> Generator[None]:
-        self._note(item)
-        return (yield)
-
-
-class _AroundPhases:
-    """Runs the copies in each phase. Only a threaded group registers these hooks."""
-
-    def __init__(self, threads: Threads) -> None:
-        self._threads = threads
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        if _THREADS not in item.stash:
-            return (yield)
-        return (yield from self._threads.set_up(item))
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        if _THREADS not in item.stash:
-            return (yield)
-        return (yield from self._threads.call(item))
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_teardown(self) -> Generator[None]:
-        self._threads.tear_down()
-        return (yield)
+    def __init__(self, **hooks: object) -> None:
+        vars(self).update(hooks)

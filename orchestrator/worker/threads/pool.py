@@ -7,9 +7,10 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context, ContextVar, Token, copy_context
-from os import _exit, getpid  # bound now, because tests patch `os`
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from ...protocol.unpatched import Real
 
 __tracebackhide__ = True
 
@@ -47,7 +48,7 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._pid = getpid()
+        self._pid = Real.getpid()
         self._inboxes: list[SimpleQueue[Task | None]] = [SimpleQueue() for _ in range(size)]
         self._for_main: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished: list[list[Task]] = [[] for _ in range(size)]
@@ -83,13 +84,13 @@ class Pool:
 
     @property
     def is_in_forked_child(self) -> bool:
-        return getpid() != self._pid
+        return Real.getpid() != self._pid
 
     def exit_if_forked(self, error: BaseException | None) -> None:
         """End the process if it is a child that a test forked: it has no main thread to tell."""
         if self.is_in_forked_child:
             code = error.code if isinstance(error, SystemExit) else error
-            _exit(code if isinstance(code, int) else int(code is not None))
+            Real.exit(code if isinstance(code, int) else int(code is not None))
 
     def submit(self, index: int, function: Callable[[], object]) -> Task:
         context = copy_context()

@@ -6,11 +6,11 @@ This surrounds pytest's hooks from outside, since a conftest's wrapper can prece
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
-from os import getpid  # bound now, because tests patch `os`
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ...protocol.unpatched import Real
 from .. import teardown
 from ..compat import pytest_for_copies as internals
 from .sharing import own_parameters
@@ -39,7 +39,7 @@ class Reporting:
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._pid = getpid()
+        self._pid = Real.getpid()
         self._is_nested = False
         self._read: set[str] = set()
         self._earlier: pytest.TestReport | None = None
@@ -66,9 +66,12 @@ class Reporting:
             return
         elif hook == "pytest_runtest_makereport" and copies.twins:
             self._read = internals.note_reads(copies.item)
-        elif hook == "pytest_runtest_teardown" and self._is_void() and getpid() == self._pid:
+        elif hook == "pytest_runtest_teardown" and self._is_void() and not self._is_forked():
             # What wider fixtures say as they end counts, so they must end later.
             arguments["nextitem"] = teardown.undecided(copies.item, more_of_the_module=True)
+
+    def _is_forked(self) -> bool:
+        return Real.getpid() != self._pid
 
     def _is_void(self) -> bool:
         """Whether the copies were stopped, and nothing had failed by then."""
@@ -129,6 +132,6 @@ class Reporting:
             self._earlier = None
             if report.when == earlier.when or earlier.failed:
                 report = max(earlier, report, key=_badness)
-        if copies and arguments["call"].when == "teardown" and getpid() != self._pid:
+        if copies and arguments["call"].when == "teardown" and self._is_forked():
             vars(report)[_ACCOUNT] = self.account or copies.account()  # under pytest-forked
         outcome.force_result(report)

@@ -12,18 +12,9 @@ from typing import Any
 
 import pytest
 
+from ..compat import pytest_for_copies as internals
 from ..compat import run_parallel
-from ..compat.pytest_for_copies import (
-    Definition,
-    arguments_of,
-    definitions_of,
-    is_expectation,
-    is_parameter,
-    lasts_one_test,
-    package_of,
-    parameters_of,
-    wraps_setup_methods,
-)
+from ..compat.pytest_for_copies import Definition
 
 # Copies never get in each other's way through these.
 _HARMLESS = frozenset(
@@ -34,9 +25,9 @@ _CONSTANTS = (type(None), str, bytes, range, numbers.Number, enum.Enum, pathlib.
 
 def can_be_per_thread(item: pytest.Item, definition: Definition) -> bool:
     """Whether each copy can have its own. The plugin's, such as `thread_comp`, are shared."""
-    if package_of(definition) == run_parallel.PACKAGE:
+    if internals.package_of(definition) == run_parallel.PACKAGE:
         return definition.argname == "thread_index"
-    return lasts_one_test(item, definition)
+    return internals.lasts_one_test(item, definition)
 
 
 def fixtures_used(item: pytest.Item) -> list[str]:
@@ -45,8 +36,8 @@ def fixtures_used(item: pytest.Item) -> list[str]:
         name
         for name in getattr(item, "fixturenames", ())
         if name not in _HARMLESS
-        and not wraps_setup_methods(name)
-        and not any(map(is_parameter, definitions_of(item, name)[-1:]))
+        and not internals.wraps_setup_methods(name)
+        and not any(map(internals.is_parameter, internals.definitions_of(item, name)[-1:]))
     ]
 
 
@@ -55,8 +46,8 @@ def shared_by_copies(item: pytest.Item, is_per_thread: bool) -> list[str]:
     separable = [] if is_per_thread else separable_in(item)
     objects = [
         name
-        for name, value in parameters_of(item).items()
-        if name in arguments_of(item) and _holds_an_object(value)
+        for name, value in internals.parameters_of(item).items()
+        if name in internals.arguments_of(item) and _holds_an_object(value)
     ]
     return list(dict.fromkeys([*separable, *_fixture_arguments(item, per_thread=False), *objects]))
 
@@ -66,14 +57,15 @@ def _holds_an_object(value: Any, depth: int = 4) -> bool:
     if any(type(value) is kind for kind in (list, tuple, set, frozenset, dict)):
         members = value.values() if type(value) is dict else value
         return depth > 0 and any(_holds_an_object(member, depth - 1) for member in members)
-    return not (issubclass(type(value), _CONSTANTS) or callable(value) or is_expectation(value))
+    is_constant = issubclass(type(value), _CONSTANTS) or callable(value)
+    return not (is_constant or internals.is_expectation(value))
 
 
 def separable_in(item: pytest.Item) -> list[str]:
     """Those of the shared arguments of which `fixtures = "per-thread"` gives each copy its own."""
     names = ["self"] if getattr(item, "instance", None) is not None else []
     names += _fixture_arguments(item, per_thread=True)
-    parameters = parameters_of(item)
+    parameters = internals.parameters_of(item)
     copied = own_parameters(parameters)
     names += [name for name, value in parameters.items() if copied[name] is not value]
     return list(dict.fromkeys(names))
@@ -82,23 +74,22 @@ def separable_in(item: pytest.Item) -> list[str]:
 def _fixture_arguments(item: pytest.Item, per_thread: bool) -> list[str]:
     return [
         name
-        for name in arguments_of(item)
-        for definition in definitions_of(item, name)[-1:]
+        for name in internals.arguments_of(item)
+        for definition in internals.definitions_of(item, name)[-1:]
         if name not in _HARMLESS
-        and not is_parameter(definition)
+        and not internals.is_parameter(definition)
         and can_be_per_thread(item, definition) == per_thread
     ]
 
 
-def for_iteration(kwargs: dict[str, Any], iteration: int, folder: str | None) -> dict[str, Any]:
+def for_iteration(kwargs: dict[str, Any], iteration: int, folder: str) -> dict[str, Any]:
     """A test's arguments for one iteration, with `folder` as a new temporary folder."""
     own = dict(kwargs)
     if "iteration_index" in own:
         own["iteration_index"] = iteration
-    if folder:
-        for name in own.keys() & {"tmp_path", "tmpdir"}:
-            own[name] = own[name] / folder
-            os.makedirs(own[name], exist_ok=True)
+    for name in own.keys() & {"tmp_path", "tmpdir"}:
+        own[name] = own[name] / folder
+        os.makedirs(own[name], exist_ok=True)
     return own
 
 
@@ -125,7 +116,7 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         copies[id(value)].update({key: _copied(member, copies) for key, member in value.items()})
     elif type(value) is set:
         copies[id(value)] = set(value)
-    elif is_expectation(value):
+    elif internals.is_expectation(value):
         copies[id(value)] = copy.copy(value)
         vars(copies[id(value)]).update(_copied(vars(value), copies))
     elif type(value) is tuple:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
 
+from ...protocol.unpatched import Real
+
 __tracebackhide__ = True
 
-# freezegun replaces clocks among a module's globals, but not inside a tuple.
-CLOCK = (time.monotonic,)
 # A later copy's set-up may take this long, and this many times as long as the first copy's.
 _PATIENCE_SECONDS = 5
 _PATIENCE_FACTOR = 10
@@ -72,11 +71,11 @@ class Turns:
             return value
 
     def begin(self, step: Step) -> None:
-        self._under_way.append((step, CLOCK[0]()))
+        self._under_way.append((step, Real.clock()))
 
     def end(self) -> None:
         step, began = self._under_way.pop()
-        self._first_took.setdefault(step.code, CLOCK[0]() - began)
+        self._first_took.setdefault(step.code, Real.clock() - began)
 
     def _unwind_if_given_up(self) -> None:
         if self.is_given_up:
@@ -85,7 +84,7 @@ class Turns:
     def fail_if_blocked(self) -> None:
         """Fail the test if a step takes far longer than it did in the first copy."""
         for step, began in self._under_way[-1:]:
-            first, waited = self._first_took.get(step.code), CLOCK[0]() - began
+            first, waited = self._first_took.get(step.code), Real.clock() - began
             if first is not None and waited > _PATIENCE_SECONDS + _PATIENCE_FACTOR * first:
                 self.blocked = step
                 pytest.fail(

@@ -9,11 +9,12 @@ import sys
 import unittest.mock  # noqa: F401  (a test may import it only as it runs)
 from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import pytest
 
 from ..compat import pytest_for_copies as internals
+from .copies import Change, Copies
 
 __tracebackhide__ = True
 
@@ -48,29 +49,11 @@ _FUNCTIONS = {
 _MIDDLEMEN = sys.stdlib_module_names | {"_orchestrator", "_pytest", "pluggy", "mock", "freezegun"}
 
 
-class Change(NamedTuple):
-    """Something that only one thread may do."""
-
-    text: str  # what is done, and where
-    is_the_tests: bool = True  # and not the library's
-    needs_main_thread: bool = False
-    is_before_body: bool = False  # a decorator does it, so nothing of the test has run
-    is_chdir: bool = False
-
-
-class Witness(Protocol):
-    """The copies of the running test."""
-
-    item: pytest.Item
-
-    def see(self, change: Change) -> None: ...
-
-
 class Watch:
     """Tells the running test's copies whenever one of them is about to change the process."""
 
-    def __init__(self, config: pytest.Config, witness_here: Callable[[], Witness | None]) -> None:
-        self._witness_here = witness_here
+    def __init__(self, config: pytest.Config, copies_here: Callable[[], Copies | None]) -> None:
+        self._copies_here = copies_here
         self._patch = pytest.MonkeyPatch()
         self._unwatched = dict(_FUNCTIONS)
         if getattr(sys.flags, "context_aware_warnings", False):
@@ -100,9 +83,9 @@ class Watch:
         return watched
 
     def _report(self, deed: str) -> None:
-        if not (witness := self._witness_here()):
+        if not (copies := self._copies_here()):
             return
-        suite, installed_plugins = _files_of_suite_and_plugins(witness.item)
+        suite, installed_plugins = _files_of_suite_and_plugins(copies.item)
         callers = []
         frame: FrameType | None = sys._getframe()
         while frame:
@@ -113,13 +96,13 @@ class Watch:
             frame = frame.f_back
         is_asked_by_suite = any(file in suite for file, _ in callers)
         if deed == _PATCHES and not is_asked_by_suite:
-            witness.see(Change(f"has a decorator or a plugin that {deed}", is_before_body=True))
+            copies.see(Change(f"has a decorator or a plugin that {deed}", is_before_body=True))
         elif callers:
             file, line = callers[0]
             text = f"{deed} at {os.path.basename(file)}:{line}"
             # A library may be its own plugin, so a plugin counts only where pytest has called it.
             is_the_tests = file in suite or (file in installed_plugins and not is_asked_by_suite)
-            witness.see(
+            copies.see(
                 Change(
                     text, is_the_tests, needs_main_thread=deed == _SIGNALS, is_chdir=deed == _MOVES
                 )
