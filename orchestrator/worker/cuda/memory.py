@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -64,16 +64,17 @@ class Gauge:
     That call waits for any process that makes or destroys a context.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reservations: OneTimeReservations) -> None:
+        self._reservations = reservations
         self._asked = DeviceMemory()
         self._quiet_until = 0.0
 
-    def read(self, default_pools: Container[int], *, may_be_old: bool) -> DeviceMemory:
-        """Take a reading. `default_pools` are the devices whose default pool is free to look up."""
+    def read(self, *, may_be_old: bool = False) -> DeviceMemory:
+        """Take a reading. With `may_be_old`, its `free` may be that of an earlier one."""
         cuda = driver.initialised()
         if cuda is None:
             return DeviceMemory()
-        now = _holdings(cuda, default_pools)
+        now = _holdings(cuda, self._reservations)
         if may_be_old and Real.clock() < self._quiet_until and now.looks_like(self._asked):
             return now._replace(free=self._asked.free, is_free_old=True)
         began, free = Real.clock(), []
@@ -95,7 +96,7 @@ def _each_device(cuda: Driver) -> Generator[int]:
                 yield device
 
 
-def _holdings(cuda: Driver, default_pools: Container[int]) -> DeviceMemory:
+def _holdings(cuda: Driver, reservations: OneTimeReservations) -> DeviceMemory:
     devices = []
     holdings: list[allocators.Holding] = []
     pools: list[allocators.Holding] = []
@@ -103,7 +104,7 @@ def _holdings(cuda: Driver, default_pools: Container[int]) -> DeviceMemory:
         for device in each:
             devices.append(device)
             holdings += allocators.holdings(device)
-            if device in default_pools:
+            if reservations.has_default_pool(device):  # else the question would reserve it
                 pools.append(allocators.Holding(*cuda.used_and_reserved_in_default_pool(device)))
     return DeviceMemory(
         used=sum(holding.used for holding in (*holdings, *pools)),
@@ -127,10 +128,8 @@ class OneTimeReservations:
         self._seen: set[_Key] = set()
         self.claimed = 0
 
-    @property
-    def default_pools(self) -> set[int]:
-        """The devices whose default pool is known to exist."""
-        return {device for kind, device in self._seen if kind == "default pool"}
+    def has_default_pool(self, device: int) -> bool:
+        return ("default pool", device) in self._seen
 
     def claim(self, rise: float) -> tuple[int, int]:
         """Address space and descriptors that the driver has taken for good since the last call."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 import pytest
 
 from ...protocol.outcomes import Diagnosis, Result
 from ..results import error_text, errors_of
 from . import driver
-from .memory import WORTH_NAMING, DeviceMemory
+from .memory import WORTH_NAMING, DeviceMemory, Gauge
 
 _NAMED = 3
 # The driver and Numba; the runtime, CuPy and RMM; cuda.core; PyTorch; cuBLAS and its kin.
@@ -39,8 +39,8 @@ def requested_bytes(error: str) -> int | None:
 class OutOfMemory:
     """Remembers what each test kept, and makes a diagnosis when one runs out."""
 
-    def __init__(self, read_memory: Callable[[], DeviceMemory]) -> None:
-        self._read_memory = read_memory
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
         self._diagnosis: Diagnosis | None = None
         self._was_captured = False
         self._free_at_start: int | None = None
@@ -58,7 +58,7 @@ class OutOfMemory:
             for error in errors_of(item, call):
                 self.notice(error)
         elif call.when == "setup" and self._memory.free is None:
-            self.start_from(self._read_memory())  # a fixture may have made the first context
+            self.start_from(self._gauge.read())  # a fixture may have made the first context
         return report
 
     def notice(self, error: BaseException) -> None:
@@ -77,7 +77,7 @@ class OutOfMemory:
         try:
             from . import diagnosis
 
-            now = self._read_memory()
+            now = self._gauge.read()
             self.start_from(now)
             state = diagnosis.capture()
             state["kept_address_space"] = _largest(self._kept_address_space)

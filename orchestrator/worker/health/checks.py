@@ -27,8 +27,8 @@ class Health:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._worker = link.config
-        self.leaks = Leaks(link)
-        self.out_of_memory = OutOfMemory(self.leaks.read_device_memory)
+        self._leaks = Leaks(link)
+        self.out_of_memory = OutOfMemory(self._leaks.device_gauge)
         self._sanitizer: SanitizerWatch | None = None
         if self._worker["sanitizer"] != "none":
             from .sanitizer import SanitizerWatch
@@ -44,7 +44,7 @@ class Health:
 
     def register(self, manager: pytest.PytestPluginManager) -> None:
         """Register after the other plugins, to see failures as `[[xfail]]` leaves them."""
-        manager.register(HooksOf(self.leaks))
+        manager.register(HooksOf(self._leaks))
         manager.register(HooksOf(self.out_of_memory))
 
     def before_tests(self) -> str | None:
@@ -53,8 +53,8 @@ class Health:
         if self._fault and self._has_run_a_test:  # else a fresh one would come to the same
             return self._fault.why_unfit
         self._has_waited_for_a_child()
-        self.leaks.reset()
-        self.out_of_memory.start_from(self.leaks.device_memory)
+        self._leaks.reset()
+        self.out_of_memory.start_from(self._leaks.device_memory)
         return None
 
     def finish(self) -> None:
@@ -92,7 +92,7 @@ class Health:
         if self._fault and self._fault.is_open_capture:
             collect()  # the object that captures may end it as it goes
             self._fault = driver.synchronize()
-        leaks = [] if self._fault else self.leaks.after_test(collect)
+        leaks = [] if self._fault else self._leaks.after_test(collect)
         if self._sanitizer and (report := self._sanitizer.new_report()):
             self._was_reported_on = True
             make_failure(result, report.headline, report.text)
@@ -104,8 +104,8 @@ class Health:
             result["leaks"] = leaks
             if self._worker["leaks"] == "fail" and "diagnosis" not in result:
                 make_failure(result, "leaked " + " and ".join(leak["text"] for leak in leaks))
-        kept = self.leaks.kept_address_space
-        self.out_of_memory.note_usage(test_id, kept, self.leaks.device_memory)
+        kept = self._leaks.kept_address_space
+        self.out_of_memory.note_usage(test_id, kept, self._leaks.device_memory)
 
     def why_unfit(self, result: Result) -> str | None:
         """Why the next test needs a fresh process."""
@@ -116,7 +116,7 @@ class Health:
             return "its sanitizer reported an error"
         if "diagnosis" in result:
             return "ran out of memory"
-        if self.leaks.is_short_of_address_space():
+        if self._leaks.is_short_of_address_space():
             return "tests leaked half of its address space"
         if max_memory and this_process.resident() > max_memory:
             return f"passed max-memory ({size_text(max_memory)})"

@@ -13,8 +13,8 @@ import pytest
 
 from ...protocol.outcomes import Leak, size_text
 from ..compat.pytest_internals import recording_warnings
-from ..cuda import driver, memory
-from ..cuda.memory import DeviceMemory, OneTimeReservations
+from ..cuda import driver
+from ..cuda.memory import DeviceMemory, Gauge, OneTimeReservations
 from ..gauges import GIB, address_limit, this_process
 from ..link import Link
 
@@ -36,7 +36,7 @@ class Leaks:
         # A sanitizer reserves address space for itself, hundreds of GiB at a time.
         self._reads_address_space = link.config["sanitizer"] == "none"
         self._reservations = OneTimeReservations()
-        self._device_gauge = memory.Gauge()
+        self.device_gauge = Gauge(self._reservations)
         self._config: pytest.Config | None = None
         self._baseline: Readings = {}
         self._is_in_wide_fixture = False
@@ -52,11 +52,8 @@ class Leaks:
     def _address_space(self) -> int:
         return this_process.large_mappings() if self._reads_address_space else 0
 
-    def read_device_memory(self, *, may_be_old: bool = False) -> DeviceMemory:
-        return self._device_gauge.read(self._reservations.default_pools, may_be_old=may_be_old)
-
     def _read(self) -> Readings:
-        self.device_memory = self.read_device_memory(may_be_old=True)
+        self.device_memory = self.device_gauge.read(may_be_old=True)
         readings: Readings = {
             ADDRESS_SPACE: self._address_space(),
             DEVICE_MEMORY: self.device_memory.used,
@@ -125,7 +122,7 @@ class Leaks:
             if self.device_memory.reserved > self._reserved_at_baseline:
                 # Device memory takes address space too, also while it is only cached.
                 self._baseline[ADDRESS_SPACE] = readings[ADDRESS_SPACE]
-            self.device_memory = self.read_device_memory()  # a default pool may be known by now
+            self.device_memory = self.device_gauge.read()  # a default pool may be known by now
             readings[DEVICE_MEMORY] = self.device_memory.used
             rises = self._rises(readings)
         self._start_from(readings)
@@ -167,8 +164,8 @@ def _raised_by_a_collection() -> list[str]:
 
     def describe(raised: sys.UnraisableHookArgs) -> None:
         lines = traceback.format_exception(raised.exc_type, raised.exc_value, raised.exc_traceback)
-        texts.append(f"{raised.err_msg or 'Exception ignored in'}: {raised.object!r}\n\n")
-        texts[-1] += "".join(lines)
+        headline = f"{raised.err_msg or 'Exception ignored in'}: {raised.object!r}"
+        texts.append(f"{headline}\n\n{''.join(lines)}")
 
     hook, sys.unraisablehook = sys.unraisablehook, describe
     try:
