@@ -139,7 +139,7 @@ def twin_of_definition(definition: Definition, function: Callable[[], object] | 
 
 
 class _Definitions(dict[str, Sequence[Definition]]):
-    """Where a request looks fixtures up. It also answers for those that are asked for by name."""
+    """A request's table of fixtures, which also swaps those that are later asked for by name."""
 
     def __init__(self, item: pytest.Function, own: Callable[[Definition], Definition]) -> None:
         self._item = item
@@ -282,7 +282,7 @@ def is_expectation(value: object) -> bool:
 
 
 def acts_on_its_own(frame: FrameType) -> bool:
-    """Whether pytest changes the process here for its own ends, and not since a test asks it to."""
+    """Whether pytest changes the process in this frame for itself, and not at a test's request."""
     return frame.f_code is pytest.importorskip.__code__
 
 

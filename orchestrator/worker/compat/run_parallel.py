@@ -94,6 +94,6 @@ class RunParallel:
 
 
 def _stand_in(test: Test) -> Test:
-    """A function with the test's source and globals, which a decorator hides from the scan."""
+    """Make a function with the test's source and globals, which decorators hide from the scan."""
     namespace = getattr(inspect.unwrap(test), "__globals__", {})
     return functools.update_wrapper(types.FunctionType((lambda: None).__code__, namespace), test)

@@ -26,7 +26,7 @@ _CAPTURING = frozenset((900, 901))
 class Fault(NamedTuple):
     """An error that later tests would meet too."""
 
-    deed: str  # what its culprit did
+    deed: str  # what caused it, such as "left a stream capture open"
     why_unfit: str  # why the worker is replaced
     is_open_capture: bool = False
 

@@ -17,9 +17,9 @@ from . import driver
 if TYPE_CHECKING:
     from .api import Driver
 
-WORTH_NAMING = 64 << 20
+WORTH_NAMING = 64 << 20  # a diagnosis names the earlier tests that kept this much
 _SLOW_SECONDS = 0.002
-_SHARE_OF_TIME = 0.02  # that a worker may spend waiting for the figure
+_SHARE_OF_TIME = 0.02  # that a worker may spend asking for the free memory
 _LONGEST_QUIET_SECONDS = 3
 # With driver 580, cuInit and a context took 13 GiB and 33 to 42 descriptors.
 _CONTEXT_ADDRESS_SPACE = 16 * GIB
@@ -41,7 +41,7 @@ class DeviceMemory(NamedTuple):
     is_free_old: bool = False  # `free` is that of an earlier reading
 
     def looks_like(self, other: DeviceMemory) -> bool:
-        """Whether nothing but `free` could show that memory was taken in between."""
+        """Whether the figures that are cheap to read, which `free` is not, are about the same."""
         ours, theirs = (
             (reading.devices, reading.reserved, reading.in_pools) for reading in (self, other)
         )
@@ -51,10 +51,10 @@ class DeviceMemory(NamedTuple):
         """What has been allocated and not freed, leaving out what allocators merely cache."""
         taken = self.used - earlier.used
         if self.free is not None and earlier.free is not None and self.devices == earlier.devices:
-            taken += max(0, earlier.free_or_accounted_for() - self.free_or_accounted_for())
+            taken += max(0, earlier._free_or_reserved() - self._free_or_reserved())
         return taken
 
-    def free_or_accounted_for(self) -> int:
+    def _free_or_reserved(self) -> int:
         return (self.free or 0) + self.reserved + self.in_pools
 
 
@@ -66,7 +66,7 @@ class Gauge:
 
     def __init__(self, reservations: OneTimeReservations) -> None:
         self._reservations = reservations
-        self._asked = DeviceMemory()
+        self._asked = DeviceMemory()  # the last reading that asked for the free memory
         self._quiet_until = 0.0
 
     def read(self, *, may_be_old: bool = False) -> DeviceMemory:
@@ -132,12 +132,15 @@ class OneTimeReservations:
         return ("default pool", device) in self._seen
 
     def claim(self, rise: float) -> tuple[int, int]:
-        """Address space and descriptors that the driver has taken for good since the last call."""
+        """Return the address space and descriptors that the driver has newly taken for good.
+
+        `rise` is how much the address space has grown. Only pools that fit into it are looked for.
+        """
         cuda = driver.initialised()
         if not cuda:
             return 0, 0
         address_space = descriptors = 0
-        with contextlib.suppress(Exception):  # what cannot be told stays the test's
+        with contextlib.suppress(Exception):  # after an error, the rest counts as a leak
             in_use = set(cuda.active_devices())
             if cuda.current_context():
                 in_use.add(cuda.current_device())

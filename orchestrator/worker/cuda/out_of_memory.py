@@ -12,7 +12,7 @@ from ..results import error_text, errors_of
 from . import driver
 from .memory import WORTH_NAMING, DeviceMemory, Gauge
 
-_NAMED = 3
+_MOST_TESTS_NAMED = 3
 # The driver and Numba; the runtime, CuPy and RMM; cuda.core; PyTorch; cuBLAS and its kin.
 _NAMES_CUDA = (
     r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUDAOutOfMemory"
@@ -98,6 +98,7 @@ class OutOfMemory:
             result["diagnosis"], self._diagnosis = self._diagnosis, None
 
     def start_from(self, memory: DeviceMemory) -> None:
+        """Take a reading as the baseline for the next test."""
         if self._unmeasured and not memory.is_free_old:
             self._blame(self._unmeasured, memory)
             self._unmeasured = []
@@ -106,11 +107,12 @@ class OutOfMemory:
         self._memory = memory
 
     def note_usage(self, test_id: str, address_space: float, memory: DeviceMemory) -> None:
+        """Note what a test kept. What only `free` shows may be that of unmeasured tests too."""
         if address_space:
             self._kept_address_space.append((test_id, int(address_space)))
         own = max(memory.used - self._memory.used, memory.mapped - self._memory.mapped)
-        is_its_own = memory.is_free_old or 2 * own >= memory.taken_since(self._memory)
-        self._blame([test_id] if is_its_own else [*self._unmeasured, test_id], memory)
+        is_this_test = memory.is_free_old or 2 * own >= memory.taken_since(self._memory)
+        self._blame([test_id] if is_this_test else [*self._unmeasured, test_id], memory)
         if memory.is_free_old:
             self._unmeasured.append(test_id)
         else:
@@ -124,4 +126,4 @@ class OutOfMemory:
 
 
 def _largest(kept: list[tuple[str, int]]) -> list[tuple[str, int]]:
-    return sorted(kept, key=lambda pair: -pair[1])[:_NAMED]
+    return sorted(kept, key=lambda pair: -pair[1])[:_MOST_TESTS_NAMED]

@@ -1,4 +1,4 @@
-"""What a test has done to its process, and whether the process is fit to go on."""
+"""Check what a test has done to its process, and whether the process is fit to go on."""
 
 from __future__ import annotations
 
@@ -36,21 +36,21 @@ class Health:
             self._sanitizer = SanitizerWatch(self._worker["sanitizer"], self._worker["files"])
         self._fault: driver.Fault | None = None
         self._children_seconds = 0.0
-        self._has_run_a_test = self._was_reported_on = False
+        self._has_run_a_test = self._has_sanitizer_report = False
 
     @property
     def is_poisoned(self) -> bool:
         return self._fault is not None
 
     def register(self, manager: pytest.PytestPluginManager) -> None:
-        """Register after the other plugins, to see failures as `[[xfail]]` leaves them."""
+        """Register the hooks. Do it last, so that they see a failure after `[[xfail]]` rules."""
         manager.register(HooksOf(self._leaks))
         manager.register(HooksOf(self.out_of_memory))
 
     def before_tests(self) -> str | None:
         """Check the process after imports and shared teardowns. Returns why it must be replaced."""
         self._check_outside_tests()
-        if self._fault and self._has_run_a_test:  # else a fresh one would come to the same
+        if self._fault and self._has_run_a_test:  # else a fresh worker would meet the same fault
             return self._fault.why_unfit
         self._has_waited_for_a_child()
         self._leaks.reset()
@@ -94,7 +94,7 @@ class Health:
             self._fault = driver.synchronize()
         leaks = [] if self._fault else self._leaks.after_test(collect)
         if self._sanitizer and (report := self._sanitizer.new_report()):
-            self._was_reported_on = True
+            self._has_sanitizer_report = True
             make_failure(result, report.headline, report.text)
         if self._fault:
             culprit = "something before this test" if inherited else "this test"
@@ -112,7 +112,7 @@ class Health:
         max_memory = self._worker["max_memory"]
         if self._fault:
             return self._fault.why_unfit
-        if self._was_reported_on:  # a process reports each fault only once
+        if self._has_sanitizer_report:  # a process reports each fault only once
             return "its sanitizer reported an error"
         if "diagnosis" in result:
             return "ran out of memory"

@@ -108,6 +108,7 @@ class Leaks:
         return {name: rise for name, rise in rises.items() if rise >= _STEPS.get(name, 1e-9)}
 
     def after_test(self, collect: Callable[[], None]) -> list[Leak]:
+        """Return the test's leaks. `collect` collects garbage, and is called only after a rise."""
         readings = self._read()
         rises = self._rises(readings)
         if rises and self._is_judging:
@@ -138,9 +139,9 @@ class Leaks:
 
 
 def collect_garbage(item: pytest.Item) -> str | None:
-    """Returns what finalisers raised, if the project's warning filters make that an error.
+    """Collect garbage, and return what finalisers raised if warning filters make that an error.
 
-    Left to pytest, it would be an error in the set-up of the next test.
+    Left to pytest, that would be an error in the set-up of the next test.
     """
     # pytest keeps the instance of a test's class, and the last traceback for post-mortems.
     vars(item).update(_obj=None, _instance=None)

@@ -37,7 +37,7 @@ def _redirect_second_runtime(log: str) -> None:
 
 
 class SanitizerWatch:
-    """Gives the reports as they come, and notes once the sanitizer has had something to check."""
+    """Reads new reports from the logs, and records that the sanitizer had code to check."""
 
     def __init__(self, sanitizer: Sanitizer, files: str) -> None:
         self._sanitizer = sanitizer

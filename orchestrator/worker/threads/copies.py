@@ -1,4 +1,8 @@
-"""One run of a test whose copies share its fixtures."""
+"""One run of a test whose copies share its fixtures. `per_thread` builds on this.
+
+When the test is about to change the whole process, its copies are stopped. Unless one had failed
+by then, the run is void: it does not count, and the test runs again without copies.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ class Account(TypedDict):
 
 
 class Change(NamedTuple):
-    """Something that only one thread may do."""
+    """A change to the whole process, or something else that only one thread may do."""
 
     text: str  # what is done, and where
     is_the_tests: bool = True  # and not the library's
@@ -63,20 +67,20 @@ class Copies:
         self._threads = threads
         self._iterations = iterations
         self.pool = Pool(0)  # until the threads are started
-        self._has_context = False
+        self._has_cuda_context = False
         self._raised: list[tuple[int, BaseException]] = []
         self._returned: list[object] = []
         self._shared: list[str] = []
         self._separable: list[str] = []
         self._phase: Literal["set-up", "call", "unwatched"] = "set-up"
-        self._arrival = threading.Condition()
+        self._arrival = threading.Condition()  # a copy has come to a change, or to its end
         self._running: set[int] = set()
         self._changers: set[int] = set()  # copies that have come to a change of the test's own
-        self._has_let_through = False  # such a change, so that no copy is stopped for another
+        self._has_let_through = False  # once one such change went ahead, so do the later ones
         self._began = 0.0
         self._empty_folder = contextlib.ExitStack()
         self._away: set[int | None] = set()  # copies stopped at a chdir, with none to come back
-        self._stopped: dict[int | None, Change] = {}
+        self._stopped: dict[int | None, Change] = {}  # by copy; None is the main thread
         self._changes_made: dict[str, None] = {}
         self._why_alone = ""
         self.failed_softly = 0  # copies that only a hook's report fails
@@ -88,7 +92,7 @@ class Copies:
         return None
 
     def stand_ins(self, phase: str) -> dict[str, Callable[[], None]]:
-        """The item's methods that this object replaces during `setup` or `call`."""
+        """The item's methods to replace in the phase `setup` or `call`, with their stand-ins."""
         return {}
 
     def pass_notes_on(self) -> None:
@@ -103,28 +107,28 @@ class Copies:
         """Whether the copies were stopped before any had failed, so the test must run again."""
         return bool(self._stopped) and not (self._failures() or self.failed_softly)
 
-    def see(self, change: Change) -> None:
+    def before_change(self, change: Change) -> None:
         """Let a change to the process go ahead, go on with one copy, or stop the calling copy."""
         if self._phase == "unwatched" or self.pool.is_in_forked_child:
             return
         if not change.is_the_tests:
             self._changes_made[f"code outside the tests {change.text}"] = None
         elif self._phase == "set-up" and not change.needs_main_thread:
-            self.go_alone(change.text)
+            self._go_alone(change.text)
         elif (self._threads > 1 or change.needs_main_thread) and self._must_stop(change):
             self._stop(change)
         elif self._threads > 1:
             self._changes_made[f"the test {change.text}"] = None
 
-    def see_fixture(self, reason: str) -> None:
-        """Deal with a fixture that serves one caller, and that was asked for by name."""
+    def before_single_use_fixture(self, reason: str) -> None:
+        """Treat a fixture that serves one caller, and was asked for by name, as a change."""
         if self._threads == 1:
             return
         change = Change(reason, needs_main_thread=self._phase == "call")
         if change.needs_main_thread and self.pool.index_here() is None:
             self._stopped.setdefault(None, change)  # a shared fixture asks: see `make_fixture`
         else:
-            self.see(change)
+            self.before_change(change)
 
     def _must_stop(self, change: Change) -> bool:
         """Wait for the other copies, and say whether all that still run have come to a change.
@@ -168,7 +172,7 @@ class Copies:
         self._empty_folder.callback(os.chdir, os.getcwd())
         os.chdir(empty)
 
-    def go_alone(self, reason: str) -> None:
+    def _go_alone(self, reason: str) -> None:
         """Go on with the first copy alone, while nothing of the test has run twice."""
         self._threads, self._why_alone = 1, self._why_alone or reason
         if "num_parallel_threads" in getattr(self.item, "fixturenames", ()):
@@ -193,7 +197,7 @@ class Copies:
         """Start and prepare the threads. Returns False on errors, which are left in `_raised`."""
         self.pool = Pool(self._threads)
         make_current = driver.context_for_threads()
-        self._has_context = make_current is not None
+        self._has_cuda_context = make_current is not None
         hook = self.item.ihook.pytest_orchestrator_thread_setup
 
         def prepare(index: int) -> None:
@@ -219,15 +223,13 @@ class Copies:
         self.pool.wait(lambda: all(task.is_done for task in tasks))
 
     def _run_together(self, test: Test, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Run the copies. If they are stopped before the test's body, the first runs it alone."""
         self._run_iterations(test, args, kwargs)
         changes = list(self._stopped.values())
-        if (
-            self.is_void
-            and not self._has_let_through
-            and all(own.is_before_body for own in changes)
-        ):
+        is_before_body = all(change.is_before_body for change in changes)
+        if self.is_void and is_before_body and not self._has_let_through:
             self._stopped.clear()
-            self.go_alone(changes[0].text)
+            self._go_alone(changes[0].text)
             if not self._stopped:
                 self._raised, self._returned = [], []
                 self._run_iterations(test, args, kwargs)
@@ -271,6 +273,7 @@ class Copies:
         return own
 
     def _verdict(self) -> object:
+        """Raise the worst error of any copy, or return what the test returned."""
         self.skip_if_void()
         if self._raised:
             raise self._worst_error()
@@ -308,14 +311,14 @@ class Copies:
         value = self.pool.on_main(make)
         if None in self._stopped:
             self._stop(self._stopped[None])
-        if not self._has_context:  # the fixture may have made the first one
+        if not self._has_cuda_context:  # the fixture may have made the first one
             make_current = self.pool.on_main(driver.context_for_threads)
             if callable(make_current):
                 make_current()
         return value
 
     def close(self) -> None:
-        may_end_a_context = not self._has_context and driver.initialised()
+        may_end_a_context = not self._has_cuda_context and driver.initialised()
         if not self.pool.close(driver.keep_context if may_end_a_context else None):
             self.is_stuck = True
 

@@ -40,7 +40,7 @@ class PerThreadCopies(Copies):
         self._turns = Turns()
         self._own_definitions: set[Definition] = set()
         self._notes: list[dict[Any, object]] = []
-        self._put_off: list[tuple[int | None, Finalizer]] = []
+        self._put_off: list[tuple[int | None, Finalizer]] = []  # finalizers of blocked copies
         self._teardown_errors: dict[tuple[type, str], set[int | None]] = {}
         self._failed_set_up: Step | None = None
 
@@ -52,6 +52,7 @@ class PerThreadCopies(Copies):
         return {"setup": self._set_up} if phase == "setup" else {}
 
     def _set_up(self) -> None:
+        """Make the shared fixtures on the main thread, then set up each copy in its own."""
         item = self._items[0]
         internals.prepare_teardown(item)
         for name in item.fixturenames:
@@ -76,7 +77,7 @@ class PerThreadCopies(Copies):
             self.twins = self._items[1:]
         finally:
             self._phase = "unwatched"
-            self.remember_notes()
+            self._remember_notes()
 
     def _set_up_next_copy(self) -> None:
         index, own = self.started, self._items[self.started]
@@ -91,9 +92,9 @@ class PerThreadCopies(Copies):
         self.skip_if_void()
 
     def _goes_alone_after(self, error: BaseException, index: int, step: str) -> bool:
-        """A later copy that skips, as on a busy device, must not keep the first from running."""
+        """If a later copy has skipped, as on a busy device, go on with the first and say so."""
         if is_skip := index > 0 and self._severity(error) <= 1:
-            self.go_alone(f"{step} skipped a second copy")
+            self._go_alone(f"{step} skipped a second copy")
         return is_skip
 
     def _own_definition(self, index: int, definition: Definition) -> Definition:
@@ -125,7 +126,7 @@ class PerThreadCopies(Copies):
             self._turns.is_given_up = True
             raise
 
-    def remember_notes(self) -> None:
+    def _remember_notes(self) -> None:
         """Note what is on the item by now, so that only later additions go to the twins."""
         self._notes = [dict(notes) for notes in internals.notes_on(self.item)]
 
@@ -142,7 +143,7 @@ class PerThreadCopies(Copies):
 
     def twins_that_differ(self, read: Collection[str]) -> list[pytest.Function]:
         self.pass_notes_on()
-        self.remember_notes()
+        self._remember_notes()
         running = self.twins[: self._threads - 1]
         return [twin for twin in running if internals.differs(twin, self.item, read)]
 
@@ -152,7 +153,7 @@ class PerThreadCopies(Copies):
         try:
             self._run_together(test, args, kwargs)
         finally:
-            self.remember_notes()
+            self._remember_notes()
         return self._verdict()
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
@@ -190,9 +191,9 @@ class PerThreadCopies(Copies):
         if task.error is not None and (index or 0) < self._threads:  # else that copy never ran
             # One fault in every copy is one error, not a group of four.
             copies = self._teardown_errors.setdefault(_kind_of(task.error), set())
-            is_news = not copies or index in copies
+            is_new = not copies or index in copies
             copies.add(index)
-            if is_news:
+            if is_new:
                 raise task.error
 
     def _finish(self) -> None:
@@ -284,7 +285,7 @@ class UnittestCopies(PerThreadCopies):
                     self._leave(index, task)
             finally:
                 item.obj = method
-                self.remember_notes()
+                self._remember_notes()
         self._gather(tasks)
 
     def _enter(self, index: int, method: Test) -> Task:

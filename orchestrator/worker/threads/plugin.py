@@ -77,10 +77,10 @@ class Threads:
             self._copies_for = copies_for
             self._watch = Watch(config, self._copies_here)
             self._unsafe = self._run_parallel.unsafe_fixtures
-            # Registered this late so that other plugins' hooks run within these.
+            # Registered after other plugins, so that `tryfirst` puts these outside their wrappers.
             config.pluginmanager.register(
                 _Hooks(
-                    pytest_itemcollected=self._see_first,
+                    pytest_itemcollected=self._on_item_collected,
                     pytest_runtest_setup=self._set_up,
                     pytest_runtest_call=self._call,
                     pytest_runtest_teardown=self._tear_down,
@@ -100,12 +100,13 @@ class Threads:
         if copies := self.copies:
             name = definition.argname
             if name in self._unsafe or internals.is_single_use(copies.item, name):
-                copies.see_fixture(_uses_fixture(name, asker))
+                copies.before_single_use_fixture(_uses_fixture(name, asker))
         copies = self._copies_here()
         return copies.make_fixture(definition, make) if copies else make()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def _see_first(self, item: pytest.Item) -> Generator[None]:
+    def _on_item_collected(self, item: pytest.Item) -> Generator[None]:
+        """Note each test before any other plugin can wrap it."""
         self._note_as_written(item)
         return (yield)
 
@@ -115,7 +116,7 @@ class Threads:
             item.obj = self._on_own_instance(item)
 
     def _on_own_instance(self, item: Any) -> Test:
-        """A method that finds the calling copy's `self`, even from inside a conftest's wrapper."""
+        """Wrap a method so that each copy gets its own `self`, even within a conftest's wrapper."""
         method: Test = item.obj
         if not self._is_per_thread or not inspect.ismethod(method):
             return method
@@ -178,6 +179,7 @@ class Threads:
             item.obj = _repeated(item.obj, iterations)
 
     def _plan_fresh_iterations(self, item: pytest.Item) -> bool:
+        """Leave the iterations to `Reporting` if each has its own fixtures. Returns True if so."""
         is_fresh = self._has_own_fixtures and isinstance(item, pytest.Function)
         if is_fresh and self._iterations(item) > 1:
             item.stash[FRESH_ITERATIONS] = self._iterations(item)
@@ -315,7 +317,7 @@ def _why_not_repeated(item: Any, written: Test) -> str | None:
 
 
 def _why_not_copied(item: pytest.Item, unsafe: Collection[str]) -> str | None:
-    """Name a single-use fixture of the test. `unsafe` are those that the plugin knows."""
+    """Name a fixture that rules out copies. `unsafe` are those that pytest-run-parallel knows."""
     names = getattr(item, "fixturenames", ())
     for name in names:
         if name in unsafe or internals.is_single_use(item, name):
@@ -336,6 +338,7 @@ def _uses_fixture(name: str, asker: str | None) -> str:
 
 
 def _with_methods(item: pytest.Item, methods: Mapping[str, object]) -> Generator[None]:
+    """Replace some of the item's methods while a hook's wrapper yields."""
     vars(item).update(methods)
     try:
         return (yield)

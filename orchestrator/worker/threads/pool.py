@@ -44,7 +44,7 @@ class Task:
 
 
 class Pool:
-    """One thread for each copy. While the main thread waits for them, it works for them."""
+    """One thread for each copy. While the main thread waits, it runs the calls that they send."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -157,7 +157,7 @@ class Pool:
 
 
 class Follower:
-    """Repeats in the calling thread what has changed in another thread's context."""
+    """Keeps a thread's context variables in step with another's, such as the one of the hooks."""
 
     def __init__(self) -> None:
         self._known: dict[ContextVar[Any], object] = {}
@@ -165,18 +165,18 @@ class Follower:
 
     def start_from_here(self) -> None:
         """Take the calling thread's present values as known, so that they are not repeated."""
-        self._known = {variable: _own(value) for variable, value in copy_context().items()}
+        self._known = {variable: _unshared(value) for variable, value in copy_context().items()}
 
     def follow(self, context: Context) -> None:
         for variable in {*context, *self._known}:
             value, before = context.get(variable, _UNSET), self._known.get(variable, _UNSET)
             if _is_same(value, before):
                 continue
-            self._known[variable] = _own(value)
+            self._known[variable] = _unshared(value)
             if variable in self._undo and _is_same(value, self._undo[variable][0]):
                 variable.reset(self._undo.pop(variable)[1])  # back to this thread's own value
             elif value is not _UNSET:
-                self._undo[variable] = before, variable.set(_own(value))
+                self._undo[variable] = before, variable.set(_unshared(value))
 
     def undo(self) -> None:
         """Take back each value that was repeated here, unless something has replaced it since."""
@@ -191,7 +191,7 @@ def _is_decimal(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("decimal"), "Context", None)
 
 
-def _own(value: Any) -> Any:
+def _unshared(value: Any) -> Any:
     return value.copy() if _is_decimal(value) else value
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-# Where each iteration has its own fixtures, and there are several: how many.
+# The number of iterations, where there are several and each has its own fixtures.
 FRESH_ITERATIONS = pytest.StashKey[int]()
 _ACCOUNT = "orchestrator_copies"
 _XFAILED, _FAILED = 2, 3
@@ -40,9 +40,9 @@ class Reporting:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
         self._pid = Real.getpid()
-        self._is_nested = False
-        self._read: set[str] = set()
-        self._earlier: pytest.TestReport | None = None
+        self._is_nested = False  # an earlier iteration is running
+        self._read: set[str] = set()  # the item's attributes that hooks read for the last report
+        self._earlier: pytest.TestReport | None = None  # an earlier iteration's failure or xfail
         self.account: Account | None = None  # of an earlier iteration, or from a forked process
 
     @pytest.hookimpl(wrapper=True)
@@ -67,7 +67,7 @@ class Reporting:
         elif hook == "pytest_runtest_makereport" and copies.twins:
             self._read = internals.note_reads(copies.item)
         elif hook == "pytest_runtest_teardown" and self._is_void() and not self._is_forked():
-            # What wider fixtures say as they end counts, so they must end later.
+            # A void run is not reported, so keep wider fixtures: their teardown errors must count.
             arguments["nextitem"] = teardown.undecided(copies.item, more_of_the_module=True)
 
     def _is_forked(self) -> bool:
@@ -100,7 +100,7 @@ class Reporting:
     def _worst_of_copies(
         self, copies: Copies, first: pytest.TestReport, call: pytest.CallInfo[None]
     ) -> pytest.TestReport:
-        """Let hooks report on the other copies too, so that none's soft assertion is lost."""
+        """Let hooks report on the other copies too, so that no copy's soft assertion is lost."""
         reports = [first]
         if _badness(first) < _FAILED:
             hook = copies.item.ihook.pytest_runtest_makereport

@@ -24,8 +24,8 @@ _CONSTANTS = (type(None), str, bytes, range, numbers.Number, enum.Enum, pathlib.
 
 
 def can_be_per_thread(item: pytest.Item, definition: Definition) -> bool:
-    """Whether each copy can have its own. The plugin's, such as `thread_comp`, are shared."""
-    if internals.package_of(definition) == run_parallel.PACKAGE:
+    """Whether each copy can have this fixture for itself."""
+    if internals.package_of(definition) == run_parallel.PACKAGE:  # such as `thread_comp`
         return definition.argname == "thread_index"
     return internals.lasts_one_test(item, definition)
 
@@ -47,22 +47,22 @@ def shared_by_copies(item: pytest.Item, is_per_thread: bool) -> list[str]:
     objects = [
         name
         for name, value in internals.parameters_of(item).items()
-        if name in internals.arguments_of(item) and _holds_an_object(value)
+        if name in internals.arguments_of(item) and _holds_shared_object(value)
     ]
     return list(dict.fromkeys([*separable, *_fixture_arguments(item, per_thread=False), *objects]))
 
 
-def _holds_an_object(value: Any, depth: int = 4) -> bool:
+def _holds_shared_object(value: Any, depth: int = 4) -> bool:
     """Whether a parameter has something in it that can change, and that is not copied."""
     if any(type(value) is kind for kind in (list, tuple, set, frozenset, dict)):
         members = value.values() if type(value) is dict else value
-        return depth > 0 and any(_holds_an_object(member, depth - 1) for member in members)
+        return depth > 0 and any(_holds_shared_object(member, depth - 1) for member in members)
     is_constant = issubclass(type(value), _CONSTANTS) or callable(value)
     return not (is_constant or internals.is_expectation(value))
 
 
 def separable_in(item: pytest.Item) -> list[str]:
-    """Those of the shared arguments of which `fixtures = "per-thread"` gives each copy its own."""
+    """The shared arguments that each copy would have for itself with `fixtures = "per-thread"`."""
     names = ["self"] if getattr(item, "instance", None) is not None else []
     names += _fixture_arguments(item, per_thread=True)
     parameters = internals.parameters_of(item)

@@ -67,22 +67,24 @@ class Watch:
         sys.addaudithook(audit)
 
     def cover_new_modules(self) -> None:
+        """Wrap the functions to watch in the modules that were imported since the last call."""
         for module, path in [key for key in self._unwatched if key[0] in sys.modules]:
-            deed = self._unwatched.pop((module, path))
+            action = self._unwatched.pop((module, path))
             kind, _, name = path.rpartition(".")
             owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
             if function := getattr(owner, name, None):
-                self._patch.setattr(owner, name, self._watched(function, deed))
+                self._patch.setattr(owner, name, self._watched(function, action))
 
-    def _watched(self, function: Callable[..., object], deed: str) -> Callable[..., object]:
+    def _watched(self, function: Callable[..., object], action: str) -> Callable[..., object]:
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> object:
-            self._report(deed)
+            self._report(action)
             return function(*args, **kwargs)
 
         return watched
 
-    def _report(self, deed: str) -> None:
+    def _report(self, action: str) -> None:
+        """Tell the copies of a change. The stack shows whether the suite or a library makes it."""
         if not (copies := self._copies_here()):
             return
         suite, installed_plugins = _files_of_suite_and_plugins(copies.item)
@@ -95,18 +97,16 @@ class Watch:
                 callers.append((file, frame.f_lineno))
             frame = frame.f_back
         is_asked_by_suite = any(file in suite for file, _ in callers)
-        if deed == _PATCHES and not is_asked_by_suite:
-            copies.see(Change(f"has a decorator or a plugin that {deed}", is_before_body=True))
+        if action == _PATCHES and not is_asked_by_suite:
+            text = f"has a decorator or a plugin that {action}"
+            copies.before_change(Change(text, is_before_body=True))
         elif callers:
             file, line = callers[0]
-            text = f"{deed} at {os.path.basename(file)}:{line}"
+            text = f"{action} at {os.path.basename(file)}:{line}"
             # A library may be its own plugin, so a plugin counts only where pytest has called it.
             is_the_tests = file in suite or (file in installed_plugins and not is_asked_by_suite)
-            copies.see(
-                Change(
-                    text, is_the_tests, needs_main_thread=deed == _SIGNALS, is_chdir=deed == _MOVES
-                )
-            )
+            needs_main_thread, is_chdir = action == _SIGNALS, action == _MOVES
+            copies.before_change(Change(text, is_the_tests, needs_main_thread, is_chdir=is_chdir))
 
 
 @functools.lru_cache(maxsize=1)
