@@ -23,8 +23,7 @@ from orchestrator.matrix.selection import Selected
 from orchestrator.pipelines.jobs import batches_of
 from orchestrator.pipelines.settings import ci_settings, refuse_cached_sources
 from orchestrator.protocol.ids import module_of
-from orchestrator.runner.paths import paths_not_on_disk
-from orchestrator.runner.wrappers import bad_wrappers
+from orchestrator.runner.preflight import bad_wrappers, paths_not_on_disk
 
 EXAMPLE = "orchestrator check"
 _PYTEST_CONFIGS = (

@@ -16,9 +16,9 @@ from orchestrator.record.merge import Expected, common_commit, merge
 from orchestrator.record.store import Stored, log_of, open_records
 from orchestrator.record.types import results_of
 from orchestrator.record.verdicts import exit_code
+from orchestrator.runner.history import is_timings_file, write_timings
 from orchestrator.runner.out_folder import REPORT_FILES
 from orchestrator.runner.run import source_of
-from orchestrator.runner.timings import is_timings_file, write_timings
 
 EXAMPLE = "orchestrator merge artifacts --out merged --expect gpu-ft"
 

@@ -24,7 +24,7 @@ from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.types import FAILING, Record
 from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.progress import ProgressDisplay
-from orchestrator.runner.history import read_history
+from orchestrator.runner.history import read_history, read_timings
 from orchestrator.runner.job import Job, Options
 from orchestrator.runner.run import Finished, interrupts_go_to, run
 
@@ -199,8 +199,6 @@ def _options(args: argparse.Namespace) -> Options:
         raise UsageError("--refresh builds anew and --no-build builds nothing; give one of them")
     timings = None
     if args.timings:
-        from orchestrator.runner.timings import read_timings
-
         timings = read_timings(args.timings)
     return install_options(args)._replace(
         workers=args.jobs,

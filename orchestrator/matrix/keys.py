@@ -52,7 +52,9 @@ NAME = r"\w[\w.+-]*"
 NAME_RULE = "use letters, digits and . _ + -"
 _AXIS_NAME = r"[A-Za-z_][\w-]*"
 _AXIS_RULE = "start with a letter and use letters, digits, _ and -"
-SLID = "belongs at the top of the file, above the first [table]; in TOML it slid under this one"
+AT_THE_TOP = (
+    "belongs at the top of the file, above the first [table]; in TOML it slid under this one"
+)
 
 
 def _read_name(value: Any, place: Place) -> str:
@@ -110,7 +112,7 @@ _SETUP_STEP = table_of(
         "inputs": PATHS.described("Globs. It runs only when these or the environment changed."),
     },
     required=("run",),
-    misplaced=dict.fromkeys(("deps", "tests", "pytest-args", "rows", *GROUP_DEFAULTS), SLID),
+    misplaced=dict.fromkeys(("deps", "tests", "pytest-args", "rows", *GROUP_DEFAULTS), AT_THE_TOP),
 )
 _CELL_KEYS = {
     "deps": DEPENDENCIES.described("Requirements, local paths and wheel globs to install."),
@@ -159,7 +161,7 @@ _RESERVED = {
     *("groups", "overrides", "xfail", "ci", "env", "wrapper", "id", "root"),
 }
 _AT_THE_TOP = dict.fromkeys(
-    _RESERVED - {"id", "root"} | {"rows", *GROUP_DEFAULTS, *_CELL_KEYS}, SLID
+    _RESERVED - {"id", "root"} | {"rows", *GROUP_DEFAULTS, *_CELL_KEYS}, AT_THE_TOP
 )
 
 _MACHINE = table_of(dict.fromkeys(("os", "arch", "gpu", "driver", "driver-model"), WORDS))
@@ -239,8 +241,8 @@ def _is_misplaced_setting(key: str, written: Any) -> bool:
 
 def _read_axis(axis: str, written: Any, place: Place) -> list[str]:
     if _is_misplaced_setting(axis.replace("_", "-"), written):
-        raise Invalid(SLID)
-    _check_axis_name(axis, SLID)
+        raise Invalid(AT_THE_TOP)
+    _check_axis_name(axis, AT_THE_TOP)
     values = list_of(_axis_value(axis)).read_or_complain(written, place) or []
     if written == []:
         place.complain("is empty, which leaves no cell; list a value or remove the axis")

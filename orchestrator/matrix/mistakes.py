@@ -14,11 +14,11 @@ from orchestrator.matrix import markers, placeholders
 from orchestrator.matrix.axes import Condition
 from orchestrator.matrix.keys import (
     ALSO_AXIS_NAMES,
+    AT_THE_TOP,
     GROUP_DEFAULTS,
     NOT_AXES,
     SELECTORS,
     SETTINGS,
-    SLID,
 )
 from orchestrator.matrix.kinds import Place, Table
 from orchestrator.matrix.layers import Layer
@@ -56,7 +56,9 @@ def find_misplaced(
         if name.replace("_", "-") not in ALSO_AXIS_NAMES:
             place.at(name).complain(advice)
         elif name not in tested:
-            doubts.append(f"{place.at(name)}: is not read as the setting of that name; that {SLID}")
+            doubts.append(
+                f"{place.at(name)}: is not read as the setting of that name; that {AT_THE_TOP}"
+            )
     _find_unknown_groups(bases, [layer for _, layer in overrides])
     return doubts
 
@@ -71,13 +73,13 @@ def _named_like_settings(
         for section in ("env", "vars"):
             for name in table.get(section, {}):
                 if name.replace("_", "-") in SETTINGS and (section == "env" or is_unused(name)):
-                    yield place.at(section), name, SLID
+                    yield place.at(section), name, AT_THE_TOP
     product = set()
     for place, table in files:
         for name in table.get("axes", {}):
             product.add(name)
             if name.replace("_", "-") in SETTINGS.keys() & ALSO_AXIS_NAMES and is_unused(name):
-                yield place.at("axes"), name, SLID
+                yield place.at("axes"), name, AT_THE_TOP
     for place, table in rows:
         for name in table:
             is_own_axis = name not in product and name not in NOT_AXES

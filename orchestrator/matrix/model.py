@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from orchestrator.errors import UsageError
 from orchestrator.matrix import placeholders
-from orchestrator.matrix.axes import Condition
+from orchestrator.matrix.axes import Condition, PythonVersion
 from orchestrator.matrix.keys import GROUP_DEFAULTS, SELECTORS
 from orchestrator.matrix.kinds import Invalid, Table
 from orchestrator.matrix.layers import Layer
-from orchestrator.matrix.versions import PythonVersion
 from orchestrator.protocol import choices
 
 if TYPE_CHECKING:  # the state machine imports this module, and must not reach the disk

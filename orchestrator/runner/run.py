@@ -32,7 +32,7 @@ from orchestrator.runner.core.state import RunState
 from orchestrator.runner.history import read_history, update_history
 from orchestrator.runner.job import Job, Listener, Options
 from orchestrator.runner.out_folder import claim_folder
-from orchestrator.runner.paths import paths_on_disk, survey
+from orchestrator.runner.preflight import check_wrappers, paths_on_disk, survey
 from orchestrator.runner.secrets import WITH_INDEX_URLS, secrets_in
 from orchestrator.runner.shell.context import Context, Inbox
 from orchestrator.runner.shell.logs import Logs
@@ -45,7 +45,6 @@ from orchestrator.runner.shell.provisioning import (
 )
 from orchestrator.runner.shell.supervisor import Supervisor
 from orchestrator.runner.system import this_system
-from orchestrator.runner.wrappers import check_wrappers
 
 # The caller's variables that change how tests behave and never hold a secret.
 RECORDED_VARIABLES = (

@@ -14,8 +14,7 @@ import nox
 
 from orchestrator import files
 from orchestrator.cli import streams
-from orchestrator.cli.commands import split_at_dashes
-from orchestrator.cli.main import guarded
+from orchestrator.cli.main import guarded, split_at_dashes
 from orchestrator.cli.shared import say
 from orchestrator.errors import EXIT_INTERRUPTED, UsageError
 from orchestrator.machine import host

@@ -25,9 +25,8 @@ from .collect.collection import Collection
 from .collect.import_state import ImportState
 from .compat import xdist
 from .compat.pytest_internals import recording_warnings, tear_down
-from .health.cell_check import CellCheck
+from .health.cell_check import CellCheck, report_shadowed
 from .health.checks import Health
-from .health.shadowing import report_shadowed
 from .link import Link
 from .options import Options
 from .registering import HooksOf

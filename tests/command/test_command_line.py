@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from harness import CELL, NOX, NOXFILE, ORCHESTRATOR, PASSING, posix_only
 
-from orchestrator.cli.commands import COMMANDS, command_parser
+from orchestrator.cli.main import COMMANDS, command_parser
 
 
 @pytest.mark.parametrize("name", COMMANDS)

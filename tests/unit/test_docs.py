@@ -3,7 +3,7 @@ import re
 import pytest
 from harness import REPOSITORY
 
-from orchestrator.cli.commands import COMMANDS, command_parser
+from orchestrator.cli.main import COMMANDS, command_parser
 from orchestrator.matrix.keys import MATRIX_FILE, SELECTORS
 from orchestrator.matrix.project import load_project
 from orchestrator.runner.run import RECORDED_VARIABLES

@@ -8,7 +8,7 @@ from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from orchestrator.machine import host
-from orchestrator.matrix.versions import PythonVersion
+from orchestrator.matrix.axes import PythonVersion
 
 
 def _platforms(axes: Mapping[str, str]) -> list[str]:

@@ -17,7 +17,7 @@ from orchestrator.environments.spec.uv_settings import what_forbids_downloads
 from orchestrator.environments.uv.tools import Tools
 from orchestrator.errors import CannotRun
 from orchestrator.machine import host
-from orchestrator.matrix.versions import PythonVersion
+from orchestrator.matrix.axes import PythonVersion
 
 _DESCRIBE_YOURSELF = (
     "import json, sys, sysconfig; print(json.dumps([sys.implementation.name, "

@@ -13,9 +13,9 @@ import pytest
 from ..compat import pytest_internals
 from ..link import Link
 from ..registering import HooksOf
-from . import configuring, feed, known_plugins
+from . import feed, known_plugins
 from .identity import ShownToTests, WorkerIdentity
-from .needs import COLLECTION_HOOKS, SESSION_HOOKS, Needs, unknown_hooks
+from .needs import COLLECTION_HOOKS, SESSION_HOOKS, Needs, unknown_hooks, watched_configure
 
 # The hooks in which a plugin that is to see a plain pytest finds no sign of a worker.
 _PLAIN_HOOKS = (
@@ -81,7 +81,7 @@ class Membership:
         for hook in hooks if name == "pytest_configure" else ():
             if known_plugins.is_unknown(hook):
                 before_more = functools.partial(self._take_session_hook, self._config, hook)
-                pytest_internals.replace_hook(hook, configuring.watched(hook.function, before_more))
+                pytest_internals.replace_hook(hook, watched_configure(hook.function, before_more))
             if self._may_see_plain_pytest(self._config, hook):
                 pytest_internals.surround_hook(hook, lambda: self._identity.shown(False))
 

@@ -6,8 +6,11 @@ the model that is safe for its kind, unless the matrix says more.
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 
 import pluggy
 import pytest
@@ -22,6 +25,10 @@ SESSION_HOOKS = (
 )
 ORDERING_HOOKS = ("pytest_collection_modifyitems", "pytest_collection_finish")
 COLLECTION_HOOKS = (*ORDERING_HOOKS, "pytest_collection", "pytest_itemcollected")
+_DECLARING = frozenset(
+    method.__code__
+    for method in (pytest.Config.addinivalue_line, pytest.Config.getini, pytest.Config.getoption)
+)
 
 
 def unknown_hooks(config: pytest.Config, names: Iterable[str]) -> Iterator[pluggy.HookImpl]:
@@ -125,3 +132,39 @@ class Needs:
             notice = f"{self.why_all_tests}, so each worker imports every module"
             return notice + (advice if self._only_hooks_want_all else "")
         return None
+
+
+def watched_configure(
+    hook: Callable[..., object], before_more: Callable[[], None]
+) -> Callable[..., object]:
+    """Make a `pytest_configure` call `before_more` just before it does more than declare markers.
+
+    Most only declare markers, which any number of workers may do.
+    """
+
+    @functools.wraps(hook)
+    def call(*arguments: object) -> object:
+        def see(frame: FrameType, event: str, builtin: object) -> None:
+            if event == "call":
+                source, is_harmless = frame.f_back, frame.f_code in _DECLARING
+            elif event == "c_call":
+                source, is_harmless = frame, type(getattr(builtin, "__self__", None)) in (str, dict)
+            else:
+                return
+            is_from_the_hook = source and source.f_back and source.f_back.f_code is call_code
+            if is_from_the_hook and not is_harmless:
+                sys.setprofile(None)
+                before_more()
+
+        if sys.getprofile() is not None or not hasattr(hook, "__code__"):  # it cannot be watched
+            before_more()
+            return hook(*arguments)
+        call_code = sys._getframe().f_code
+        sys.setprofile(see)
+        try:
+            return hook(*arguments)
+        finally:
+            if sys.getprofile() is see:
+                sys.setprofile(None)
+
+    return call
