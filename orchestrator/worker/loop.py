@@ -56,7 +56,7 @@ class Loop:
         self._membership = membership
         self._facts = facts
         self._import_state = ImportState()
-        self._threads = Threads(link)
+        self._threads = Threads(link.config)
         self._results = Results(link)
         self._known_failures = KnownFailures(link)
         self._health = Health(link)

@@ -14,10 +14,9 @@ import pytest
 
 from ...protocol.unpatched import Real
 from ..compat import pytest_for_copies as internals
-from ..compat import run_parallel
 from ..cuda import driver
 from ..threads.pool import Pool
-from ..threads.sharing import can_be_per_thread, own_parameters
+from ..threads.sharing import definition_for_copy, make_shared_fixtures, own_parameters
 from .monitor import DEADLOCK_SECONDS, Idleness, Monitor
 
 __tracebackhide__ = True
@@ -73,10 +72,7 @@ class Pair:
 
     def _set_up(self, index: int) -> None:
         item = self.items[index]
-        for name in item.fixturenames:
-            for definition in internals.definitions_of(item, name)[-1:]:
-                if not can_be_per_thread(item, definition):
-                    internals.make_fixture(item, name)
+        make_shared_fixtures(item)
         if make_current := driver.context_for_threads():
             self._in_thread(index, make_current)
         hook = item.ihook.pytest_orchestrator_thread_setup
@@ -145,13 +141,6 @@ class Pair:
 
 def _another(item: pytest.Function) -> pytest.Function:
     """An item that shares no function-scoped fixture with any other."""
-
-    def own(definition: internals.Definition) -> internals.Definition:
-        if not can_be_per_thread(twin, definition):
-            return definition
-        is_index = internals.package_of(definition) == run_parallel.PACKAGE
-        return internals.twin_of_definition(definition, (lambda: 1) if is_index else None)
-
     twin = internals.another_item(item, own_parameters(internals.parameters_of(item)))
-    internals.swap_definitions(twin, own)
+    internals.swap_definitions(twin, functools.partial(definition_for_copy, twin, 1))
     return twin

@@ -16,12 +16,16 @@ import pytest
 
 from ...protocol.unpatched import Real
 from ..compat import pytest_for_copies as internals
-from ..compat import run_parallel
 from ..compat.pytest_for_copies import Definition
 from ..compat.run_parallel import Test
 from .copies import Account, Copies
 from .pool import Task
-from .sharing import can_be_per_thread, own_parameters, shared_by_copies
+from .sharing import (
+    definition_for_copy,
+    make_shared_fixtures,
+    own_parameters,
+    shared_by_copies,
+)
 from .turns import Step, Turns
 
 __tracebackhide__ = True
@@ -55,10 +59,7 @@ class PerThreadCopies(Copies):
         """Make the shared fixtures on the main thread, then set up each copy in its own."""
         item = self._items[0]
         internals.prepare_teardown(item)
-        for name in item.fixturenames:
-            definitions = internals.definitions_of(item, name)
-            if definitions and not can_be_per_thread(item, definitions[-1]):
-                internals.make_fixture(item, name)
+        make_shared_fixtures(item)
         item.addfinalizer(self._finish)
         parameters = internals.parameters_of(item)
         for _ in range(1, self._threads):
@@ -98,12 +99,10 @@ class PerThreadCopies(Copies):
         return is_skip
 
     def _own_definition(self, index: int, definition: Definition) -> Definition:
-        if not can_be_per_thread(self.item, definition):
-            return definition
-        is_index = internals.package_of(definition) == run_parallel.PACKAGE
-        twin = internals.twin_of_definition(definition, (lambda: index) if is_index else None)
-        self._own_definitions.add(twin)
-        return twin
+        own = definition_for_copy(self.item, index, definition)
+        if own is not definition:
+            self._own_definitions.add(own)
+        return own
 
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
         if definition not in self._own_definitions:

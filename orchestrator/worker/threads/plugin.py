@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import pytest
 
@@ -42,20 +42,13 @@ class Settings(TypedDict):
     fixtures: Fixtures
 
 
-class Configured(Protocol):
-    """A worker's link, or whatever else knows the settings."""
-
-    @property
-    def config(self) -> Settings: ...
-
-
 class Threads:
     """Decides at collection which tests get copies, runs them, and describes what they did."""
 
-    def __init__(self, link: Configured) -> None:
-        self._settings = link.config
-        self._is_threaded = self._settings["threads"] > 1
-        self._has_own_fixtures = self._settings["fixtures"] == "per-thread"
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._is_threaded = settings["threads"] > 1
+        self._has_own_fixtures = settings["fixtures"] == "per-thread"
         self._is_per_thread = self._is_threaded and self._has_own_fixtures
         self.copies: Copies | None = None  # of the running test
         self._reporting: Reporting | None = None

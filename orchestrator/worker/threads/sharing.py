@@ -30,6 +30,22 @@ def can_be_per_thread(item: pytest.Item, definition: Definition) -> bool:
     return internals.lasts_one_test(item, definition)
 
 
+def make_shared_fixtures(item: pytest.Function) -> None:
+    """Set up, on the calling thread, the fixtures that no copy can have for itself."""
+    for name in item.fixturenames:
+        definitions = internals.definitions_of(item, name)
+        if definitions and not can_be_per_thread(item, definitions[-1]):
+            internals.make_fixture(item, name)
+
+
+def definition_for_copy(item: pytest.Item, index: int, definition: Definition) -> Definition:
+    """Return a twin of a fixture that each copy can have for itself, or else the shared one."""
+    if not can_be_per_thread(item, definition):
+        return definition
+    is_index = internals.package_of(definition) == run_parallel.PACKAGE
+    return internals.twin_of_definition(definition, (lambda: index) if is_index else None)
+
+
 def fixtures_used(item: pytest.Item) -> list[str]:
     """The fixtures by which a group's `uses` could take this test, without pytest's own."""
     return [

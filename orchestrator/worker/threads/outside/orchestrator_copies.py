@@ -48,7 +48,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
     if "--iterations" in typed:
         settings["iterations"] = config.option.iterations
     config.option.iterations = settings["iterations"]
-    config.stash[_COPIES] = _from_worker("threads").Threads(types.SimpleNamespace(config=settings))
+    config.stash[_COPIES] = _from_worker("threads").Threads(settings)
     config.pluginmanager.register(config.stash[_COPIES])
 
 
