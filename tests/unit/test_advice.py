@@ -39,6 +39,8 @@ def test_queueing_contexts_are_named_until_the_variable_is_set():
     before = Simulation([suite], machine)
     [sentence] = before.advice()
     assert sentence.endswith('env.CUDA_DEVICE_MAX_CONNECTIONS = "1"')
+    before.record["cells"][0]["environment"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # the caller's
+    assert before.advice() == []
     suite, machine = recorded_gpu_run(one_queue=True)
     after = Simulation([suite], machine)
     assert lost(sentence) == pytest.approx(before.time - after.time, rel=0.3)

@@ -16,7 +16,7 @@ from orchestrator.environments.locks.pylock import lock_path, why_stale
 from orchestrator.environments.spec import layout
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.urls import without_credentials
-from orchestrator.environments.spec.uv_settings import what_forbids_downloads
+from orchestrator.environments.spec.uv_settings import UvSettings, what_forbids_downloads
 from orchestrator.environments.spec.wheel_tags import best_wheels
 from orchestrator.environments.store.folders import Store, remove
 from orchestrator.environments.store.manifest import Manifest
@@ -278,3 +278,13 @@ def test_a_copy_has_the_files_behind_links_and_no_way_back_to_the_tree(project, 
     assert not (place / "pkg/out").resolve().is_relative_to(place)
     (tmp_path / "outside/b.txt").chmod(0o600)
     assert differences(stamps, tree.stamps()) == ["../outside/b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "is_refused"),
+    [("", "", False), ("false", "", True), ("false", "1", False), ("true", "0", True)],
+)
+def test_bytecode_is_compiled_unless_the_user_says_no(tmp_path, setting, variable, is_refused):
+    (tmp_path / "uv.toml").write_text(setting and f"compile-bytecode = {setting}")
+    settings = UvSettings.read(tmp_path, {"UV_COMPILE_BYTECODE": variable})
+    assert settings.refuses_bytecode == is_refused
