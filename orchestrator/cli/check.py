@@ -99,11 +99,11 @@ def _batches_split_by_steps(project: Project) -> Iterator[str]:
         for cell in cells.values()
     ]
     for first, *others in batches_of(without_steps):
-        own = cells[first.cell.id]
+        head = cells[first.cell.id]
         ids = (selected.cell.id for selected in others)
-        if other := next((name for name in ids if cells[name].ci != own.ci), None):
+        if other := next((name for name in ids if cells[name].ci != head.ci), None):
             yield (
-                f"{written_in(own, 'ci', 'batch')}: {own.id} and {other} get separate jobs, "
+                f"{written_in(head, 'ci', 'batch')}: {head.id} and {other} get separate jobs, "
                 "because they differ in ci.download or ci.before; give both all the steps"
             )
             return
@@ -121,8 +121,8 @@ def execute(args: argparse.Namespace) -> int:
     project = load_project(Path.cwd())
     cells = [bind(cell, project.root, None) for cell in project.cells]
     by_paths = {
-        (own.cwd, own.tests, own.pytest_args, own.setup, *(g.paths for g in own.groups)): own
-        for own in cells
+        (cell.cwd, cell.tests, cell.pytest_args, cell.setup, *(g.paths for g in cell.groups)): cell
+        for cell in cells
     }
     by_install = {repr(cell.install): cell for cell in cells}
     by_ci = {repr(cell.ci): cell for cell in project.cells}

@@ -61,8 +61,8 @@ def execute(args: argparse.Namespace) -> int:
     group = cell.group(selected.groups[0])
     # A cell with one group is selected whole by either name.
     names_group = not selected.is_whole or args.cell == f"{cell.id}-{group.name}"
-    own = {name: text for name, text in group.env.items() if placeholders.OUT not in text}
-    env = variables(cell, own if names_group else cell.env, environment, os.environ)
+    group_env = {name: text for name, text in group.env.items() if placeholders.OUT not in text}
+    env = variables(cell, group_env if names_group else cell.env, environment, os.environ)
     if names_group or all(other.sanitizer == group.sanitizer for other in cell.groups):
         env.update(sanitizers.terminal_variables(cell, group, environment.python, env))
     if names_group:

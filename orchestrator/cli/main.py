@@ -92,11 +92,11 @@ def dispatch(argv: list[str]) -> int:
         argcomplete.autocomplete(_top_parser(with_options=True))
     if not argv or argv[0].startswith("-"):
         _top_parser(with_options=False).parse_args(argv[:1] or ["--help"])
-    name, *own = argv
+    name, *words = argv
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}; {suggest(name, COMMANDS)}")
-    own, rest = split_at_dashes(own) if name in _PASSING_ON else (own, [])
-    args, unknown = command_parser(name).parse_known_intermixed_args(own)
+    words, rest = split_at_dashes(words) if name in _PASSING_ON else (words, [])
+    args, unknown = command_parser(name).parse_known_intermixed_args(words)
     if unknown:
         raise UsageError(
             f"{name} does not take {unknown[0]}; {_PASSING_ON.get(name, 'see --help')}"

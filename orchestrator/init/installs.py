@@ -160,8 +160,8 @@ def choose_installs(project: Project, settings: PytestSettings) -> Installs:
     if plugins := sorted(text for name, text in missing.items() if name not in names):
         chosen.append(Source("", f"pytest's settings in {settings.section.file}", plugins))
     cuda = axes.choose_cuda(requirements, known)
-    for major, own in cuda.items():
-        cuda[major] = [usable(source, project, layout.package) for source in own]
+    for major, of_major in cuda.items():
+        cuda[major] = [usable(source, project, layout.package) for source in of_major]
     chosen = [usable(source, project, layout.package) for source in chosen]
     return Installs(layout, chosen, cuda, names | names_of(plugins))
 
@@ -208,13 +208,13 @@ def usable(source: Source, project: Project, package: str) -> Source:
 
 def _without_itself(requirements: list[str], project: Project) -> list[str]:
     """Expand `project[extra]` into its requirements, or an index would supply the project."""
-    own = name_of(project.pep621.text("name"))
+    project_name = name_of(project.pep621.text("name"))
     found, kept = list(requirements), []
     for text in found:  # grows as it goes
         local = as_local(text, project.root)
         if local and local.path == project.root:
             extras = re.findall(r"[\w.-]+", local.extras)
-        elif own and name_of(text) == own:
+        elif project_name and name_of(text) == project_name:
             extras = sorted(Requirement(text).extras)
         else:
             kept.append(text)

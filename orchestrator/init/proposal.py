@@ -273,9 +273,9 @@ def _groups(suite: Suite, settings: PytestSettings, is_spread: bool) -> Iterator
 
 
 def _per_major(installs: Installs) -> Iterator[list[str]]:
-    for major, own in installs.cuda.items():
+    for major, added in installs.cuda.items():
         # In an override `extras` replaces, where the other lists append.
         common = [source for source in installs.sources if source.key == "extras"]
-        sources = [*common, *own] if any(source.key == "extras" for source in own) else own
+        sources = [*common, *added] if any(source.key == "extras" for source in added) else added
         if sources:
             yield ["[[overrides]]", f'when = {{ cuda = "{major}" }}', *_install_lines(sources)]

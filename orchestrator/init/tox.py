@@ -97,7 +97,7 @@ def _ask_tox(tools: Tools, folder: Path, *options: str) -> Table:
     fetch = [uv_path(), "tool", "run", "--isolated", f"--python={sys.executable}"]
     # Projects often use tox-uv's runners without naming it in `requires`.
     choices = [[*fetch, _TOX], [*fetch, "--with=tox-uv", _TOX]]
-    for tox in [[own], *choices] if (own := shutil.which("tox")) else choices:
+    for tox in [[on_path], *choices] if (on_path := shutil.which("tox")) else choices:
         answer.write_text("{}")
         try:
             details = tools.run([*tox, *arguments], "run tox")

@@ -61,10 +61,10 @@ def _losses(environments: list[tox.Environment]) -> Iterator[str]:
 def _blocks(environments: list[tox.Environment], advice: list[str]) -> Iterator[list[str]]:
     """Yield the matrix: each setting stands once, under the condition of the cells that have it."""
     rows = _rows(environments)
-    own = [env.settings for env in environments]
+    lists = [env.settings for env in environments]
     tables: dict[str, Table] = {"{}": {}}
-    for key, value in _distinct(itertools.chain(*own)):
-        holders = [row for row, found in zip(rows, own, strict=True) if (key, value) in found]
+    for key, value in _distinct(itertools.chain(*lists)):
+        holders = [row for row, found in zip(rows, lists, strict=True) if (key, value) in found]
         for when in _conditions(holders, rows):
             table = tables.setdefault(repr(when), {"when": when})
             table[key] = [*table.get(key, []), value] if key in _APPENDED else value

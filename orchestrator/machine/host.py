@@ -38,8 +38,8 @@ def cgroup_quotas(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[int]:
     """Yield each CPU quota on this process, from cgroups v2 and v1, rounded up to whole CPUs."""
-    own = next((line[4:] for line in _words(membership) if line.startswith("0::/")), "")
-    folder = Path(own)
+    cgroup = next((line[4:] for line in _words(membership) if line.startswith("0::/")), "")
+    folder = Path(cgroup)
     limits = [_words(mount / group / "cpu.max") for group in (folder, *folder.parents)]
     limits.append(_words(mount / "cpu/cpu.cfs_quota_us") + _words(mount / "cpu/cpu.cfs_period_us"))
     for limit in limits:

@@ -102,8 +102,9 @@ def _row(entry: Layer, product: Table, *, is_multiplied: bool) -> _Row:
     place, table = entry
     fixed = {axis: [value] for axis, value in table.items() if axis not in NOT_AXES}
     named = NamedRow(table["id"], frozenset(fixed)) if "id" in table else None
-    own: Table = {key: table[key] for key in ("vars", "env") if key in table}
-    return _Row(product | fixed, is_multiplied, place, named, (Layer(place, own),) if own else ())
+    settings: Table = {key: table[key] for key in ("vars", "env") if key in table}
+    layers = (Layer(place, settings),) if settings else ()
+    return _Row(product | fixed, is_multiplied, place, named, layers)
 
 
 def _axis_names(product: Table, multiplied: list[Layer], included: list[Layer]) -> list[str]:
@@ -194,11 +195,11 @@ def _cell(
     settings = dict(stack.settings)
     # The matrix's own session has the bare name.
     name = name_of(matrix, values, row.named) if values or row.named else f"{matrix}-env"
-    own = placeholders.cell_values(name, values, settings.get("vars", {}))
+    of_cell = placeholders.cell_values(name, values, settings.get("vars", {}))
     problems_before = len(place.problems)
     for key in stack.templated:
         source = next(layer.place for layer in reversed(stack.layers) if key in layer.table)
-        meanings = {"commit": placeholders.COMMIT, **own} if key == "ci" else own
+        meanings = {"commit": placeholders.COMMIT, **of_cell} if key == "ci" else of_cell
         fill = partial(placeholders.fill, values=meanings)
         try:
             filled = placeholders.map_strings(settings[key], fill)

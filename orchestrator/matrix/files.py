@@ -137,8 +137,8 @@ def _wrong_types(value: object, shape: object, key: str) -> Iterator[str]:
             yield f"{key}: expected a table; write it as [{key}]"
             return
         for inner, item in value.items():
-            own = shape.get(inner, shape.get("*"))
-            yield from _wrong_types(item, own, f"{key}.{inner}".lstrip("."))
+            inner_shape = shape.get(inner, shape.get("*"))
+            yield from _wrong_types(item, inner_shape, f"{key}.{inner}".lstrip("."))
     elif isinstance(shape, list):
         if not isinstance(value, list):
             yield f"{key}: expected a list; write it in [brackets]"

@@ -30,9 +30,9 @@ def merged(tables: Iterable[Table]) -> Table:
     return result
 
 
-def _merged_by_key(base: Table, own: Table, prefix: str) -> Table:
+def _merged_by_key(base: Table, later: Table, prefix: str) -> Table:
     result = dict(base)
-    for key, value in own.items():
+    for key, value in later.items():
         if prefix + key in APPENDED:
             result[key] = [*base.get(key, []), *value]
         elif prefix + key == "groups":
@@ -44,8 +44,8 @@ def _merged_by_key(base: Table, own: Table, prefix: str) -> Table:
     return result
 
 
-def _merged_groups(base: Table, own: Table) -> Table:
+def _merged_groups(base: Table, later: Table) -> Table:
     # Tuning an inherited group must not change which tests it gets, so it keeps its place.
-    first = [name for name, group in own.items() if name not in base or group.keys() & SELECTORS]
-    groups = _merged_by_key(base, own, "groups.")
+    first = [name for name, group in later.items() if name not in base or group.keys() & SELECTORS]
+    groups = _merged_by_key(base, later, "groups.")
     return {name: groups[name] for name in (*first, *groups)}

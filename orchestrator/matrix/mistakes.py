@@ -115,7 +115,7 @@ def find_stray_outs(key: str, value: Any, place: Place) -> None:
         return
     if key == "groups":
         value = {
-            name: {own: item for own, item in group.items() if own not in _MAY_HOLD_OUT}
+            name: {setting: item for setting, item in group.items() if setting not in _MAY_HOLD_OUT}
             if "command" in group
             else group
             for name, group in value.items()
@@ -154,15 +154,15 @@ def idle_groups(cells: Sequence[Cell], root: Path) -> Iterator[tuple[str, bool]]
 
 
 def _selectors_of(cell: Cell) -> object:
-    own = ((group.name, group.paths, group.markers, group.uses) for group in cell.groups)
-    return (cell.matrix, cell.tests, *own)
+    choosers = ((group.name, group.paths, group.markers, group.uses) for group in cell.groups)
+    return (cell.matrix, cell.tests, *choosers)
 
 
 def _place_of(group: Group, cell: Cell) -> Place | None:
     """Return the table that gave the group its selectors. The implied catch-all has none."""
     for place, table in reversed(cell.layers):
-        own = table.get("groups", {}).get(group.name)
-        if own is not None and (group.is_catch_all or own.keys() & SELECTORS):
+        written = table.get("groups", {}).get(group.name)
+        if written is not None and (group.is_catch_all or written.keys() & SELECTORS):
             return place
     return None
 
@@ -173,7 +173,7 @@ def _is_covered(group: Group, earlier: Sequence[Group], cell: Cell, root: Path |
     expressions = [other.markers for other in earlier if other.markers]
 
     def are_taken(tests: list[str]) -> bool:
-        return bool(tests) and all(any(takes(own, test) for own in taken) for test in tests)
+        return bool(tests) and all(any(takes(entry, test) for entry in taken) for test in tests)
 
     def is_taken(entry: str) -> bool:
         if entry in taken or are_taken(_examples_of(entry)):

@@ -203,10 +203,10 @@ def _group_names(settings: Table) -> list[str]:
     """Return the names of a cell's groups, in the order in which they choose tests."""
     tables = settings.get("groups", {})
     if settings.get("tests") is False:
-        if commands := [name for name, own in tables.items() if own.get("command")]:
+        if commands := [name for name, table in tables.items() if table.get("command")]:
             return commands
         raise Invalid("`tests = false` leaves nothing to run; add a group with a `command`")
-    rest = [name for name, own in tables.items() if not any(map(own.get, SELECTORS))]
+    rest = [name for name, table in tables.items() if not any(map(table.get, SELECTORS))]
     if len(rest) > 1:
         names = " and ".join(map(repr, rest))
         raise Invalid(f"{names} each take all the rest; give all but one `paths` or `markers`")
@@ -221,16 +221,16 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
     defaults = {key: settings[key] for key in settings.keys() & GROUP_DEFAULTS}
     groups = []
     for name in names:
-        own = settings.get("groups", {}).get(name, {})
+        written = settings.get("groups", {}).get(name, {})
         table = {
             "threads": FREE_THREADED_COPIES if free_threaded else 1,
             "workers": "auto" if name == names[-1] else 1,
             **defaults,
-            **own,
-            "env": {**defaults.get("env", {}), **own.get("env", {})},
+            **written,
+            "env": {**defaults.get("env", {}), **written.get("env", {})},
         }
-        if own.get("command"):
-            if others := sorted(own.keys() & SELECTORS.keys() - {"command"}):
+        if written.get("command"):
+            if others := sorted(written.keys() & SELECTORS.keys() - {"command"}):
                 raise Invalid(
                     f"{name!r} has a `command`, so `{others[0]}` can give it no tests; "
                     "make them two groups"
@@ -238,10 +238,10 @@ def _groups(settings: Table, free_threaded: bool) -> tuple[Group, ...]:
             table.update(threads=1, iterations=1, workers=1)
             # Beside it, another cell or group could write the files that it is judged by.
             if not all(
-                glob.startswith(("{out}", placeholders.OUT)) for glob in own.get("junit", ())
+                glob.startswith(("{out}", placeholders.OUT)) for glob in written.get("junit", ())
             ):
                 table["exclusive"] = True
-        elif "junit" in own:
+        elif "junit" in written:
             raise Invalid(f"{name!r} has `junit` but no `command`; add one, or remove the key")
         if table["workers"] == "auto":
             table["workers"] = None

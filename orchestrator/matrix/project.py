@@ -71,7 +71,8 @@ def read_project(start: Path) -> tuple[Project, dict[str, list[str]]]:
         problems[name].append(clash)
     if not matrices and not any(problems.values()):
         raise UsageError(f"{FOLDER}/ holds only bases; add a file whose name does not start with _")
-    return Project(root, tuple(matrices)), {name: own for name, own in problems.items() if own}
+    broken = {name: found for name, found in problems.items() if found}
+    return Project(root, tuple(matrices)), broken
 
 
 def _read_layers(path: Path, root: Path, problems: list[str]) -> list[Layer] | None:

@@ -76,7 +76,7 @@ def _powershell_setup(pipeline: Pipeline) -> list[str]:
 
 
 def child_pipeline(pipeline: Pipeline, selection: Sequence[Selected]) -> Table:
-    own = {_PINNED_INSTALL: pipeline.install, _FOLDER: pipeline.folder or "."}
+    our_variables = {_PINNED_INSTALL: pipeline.install, _FOLDER: pipeline.folder or "."}
     jobs = jobs_of(selection, _HOSTED, _RESERVED)
     return {
         # Without a rule, the child of a merge request's pipeline gets no jobs.
@@ -86,7 +86,7 @@ def child_pipeline(pipeline: Pipeline, selection: Sequence[Selected]) -> Table:
             "UV_CACHE_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/uv-cache",
             "UV_TOOL_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/tool",
             "UV_TOOL_BIN_DIR": f"$CI_PROJECT_DIR/{OWN_FOLDER}/bin",
-            **_variables({name: value for name, value in own.items() if value}),
+            **_variables({name: value for name, value in our_variables.items() if value}),
         },
         "default": {
             "interruptible": True,

@@ -53,8 +53,8 @@ def ci_settings(cell: Cell) -> Ci:
         # Shell lines were filled when the matrix was read, and their braces are the shell's.
         before=tuple(
             {
-                key: own if key == "run" else _filled(cell, "before", own)
-                for key, own in step.items()
+                key: value if key == "run" else _filled(cell, "before", value)
+                for key, value in step.items()
             }
             for step in cell.ci.before
         ),

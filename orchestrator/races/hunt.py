@@ -147,7 +147,7 @@ class Hunt:
     def check_suspects(self) -> None:
         while not self.was_interrupted and (chosen := self._next_suspects()):
             checks = [judging.checks(suspect) for suspect in chosen]
-            trials = [trial for own in checks for trial in own.values()]
+            trials = [trial for named in checks for trial in named.values()]
             outcomes: dict[int, Outcome] = {}
             while left := [number for number in range(len(trials)) if number not in outcomes]:
                 ran = self._rounds.run([trials[number] for number in left], 3600)
@@ -155,16 +155,16 @@ class Hunt:
                     return
                 outcomes.update((left[place], outcome) for place, outcome in ran.items())
             in_order = (outcomes[number] for number in range(len(trials)))
-            for suspect, own in zip(chosen, checks, strict=True):
+            for suspect, named in zip(chosen, checks, strict=True):
                 self._suspects.remove(suspect)
                 self._settle(
-                    suspect, judging.judge(suspect, {name: next(in_order) for name in own})
+                    suspect, judging.judge(suspect, {name: next(in_order) for name in named})
                 )
 
     def _next_suspects(self) -> list[Suspect]:
         """Some that cannot be the same race. Those whose state has a name go first."""
         self._suspects = sorted(
-            filter(self._is_open, self._suspects), key=lambda own: not own.state
+            filter(self._is_open, self._suspects), key=lambda suspect: not suspect.state
         )
         chosen, taken = [], set[Hashable]()
         for suspect in self._suspects:
@@ -197,9 +197,9 @@ class Hunt:
             planner.retired.add(function if self._each_test else suspect.place[:2])
         if verdict.owner != "unknown":
             self.found = [
-                own for own in self.found if own.verdict.owner != "unknown" or not own.keys & keys
+                old for old in self.found if old.verdict.owner != "unknown" or not old.keys & keys
             ]
-            if same := next((own for own in self.found if own.keys & keys), None):
+            if same := next((found for found in self.found if found.keys & keys), None):
                 same.functions[function] = None
                 return
         self.found.append(Found(verdict, keys))
@@ -221,9 +221,9 @@ class Hunt:
         lines = {
             (file, line)
             for survey in surveys
-            for file, own in survey["lines"].items()
+            for file, numbers in survey["lines"].items()
             if survey["zones"][file] == "library"
-            for line in own
+            for line in numbers
         }
         return Search(
             tests=len(self._tests),

@@ -78,8 +78,8 @@ class Verdict(NamedTuple):
     def place(self) -> Place:
         """For a race that is the suite's doing, the library's line would only mislead."""
         suspect, is_suites = self.suspect, self.owner in ("test", "process")
-        own = (at for at in suspect.frames if suspect.survey["zones"].get(at.file) == "suite")
-        return next(own, suspect.place) if is_suites else suspect.place
+        in_suite = (at for at in suspect.frames if suspect.survey["zones"].get(at.file) == "suite")
+        return next(in_suite, suspect.place) if is_suites else suspect.place
 
 
 def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
@@ -171,7 +171,7 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
         return Verdict("library", suspect, [*dict.fromkeys([*changes, *suspect.state])])
     written = [state for *_, deed, state in survey["touches"] if deed == "writes"]
     written = [*dict.fromkeys([*suspect.state, *written])]
-    own = [state for state in written if state in survey["suites_own"]]
-    if own and not is_asked_for:
-        return Verdict("test", suspect, own[:1])
+    of_suite = [state for state in written if state in survey["suites_own"]]
+    if of_suite and not is_asked_for:
+        return Verdict("test", suspect, of_suite[:1])
     return Verdict("process", suspect, survey["changes"] or survey["files"][:1] or written[:1])

@@ -84,10 +84,10 @@ class Planner:
     def has_planned_all_for(self, test: str) -> bool:
         """Whether each variant with a copy has been planned, at each line that changes state."""
         function = function_of(test)
-        own = (point for (_, name), point in self._points.items() if name == function)
+        points = (point for (_, name), point in self._points.items() if name == function)
         return test in self.surveys and all(
             point.by_function.total() >= 3 - point.is_suites
-            for point in own
+            for point in points
             if self._weight(point) < _READS
         )
 
@@ -95,7 +95,7 @@ class Planner:
         self.surveys[test] = survey
         function, size = function_of(test), sum(map(len, survey["lines"].values()))
         self._traits[test] = function, bool(survey["changes"]), max(survey["seconds"], 0.3), size
-        touched, inside = set(), {tuple(own[:3]): own[3] for own in survey["steps_inside"]}
+        touched, inside = set(), {tuple(visit[:3]): visit[3] for visit in survey["steps_inside"]}
         for file, line, nth, deed, state in sorted(
             survey["touches"], key=lambda t: t[3] == "reads"
         ):

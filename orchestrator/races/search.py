@@ -61,7 +61,7 @@ class Searcher:
             ids = grouped(
                 (test["group"], test["id"]) for test in waiting if TestId.parse(test["id"]).name
             )
-            work += [(job, cell, group, own) for group, own in ids.items()]
+            work += [(job, cell, group, tests) for group, tests in ids.items()]
         shares = [len(tests) ** 0.5 for *_, tests in work]
         for number, (job, cell, group, tests) in enumerate(work):
             seconds = (deadline - time.monotonic()) * shares[number] / sum(shares[number:])
@@ -90,8 +90,8 @@ class Searcher:
         except CannotRun as error:
             _add_problem(cell, str(error))
         self._met.update([cell["id"]] * hunt.has_met)
-        for why, own in grouped((why, test) for test, why in hunt.voided.items()).items():
-            notice = f"pauses of {first_few(own, 1)} say nothing: {why}"
+        for why, voided in grouped((why, test) for test, why in hunt.voided.items()).items():
+            notice = f"pauses of {first_few(voided, 1)} say nothing: {why}"
             cell.setdefault("notices", []).append(masked(notice, rounds.secrets))
         gpus = gpus_for([job])
         rules = [rule for rule in job.cell.xfail if machine_matches(rule, gpus, ())]
@@ -141,10 +141,10 @@ def _left_out(test: str, group: str, why: str) -> Test:
 
 
 def _add_problem(cell: Cell, message: str) -> None:
-    own = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
-    cell["problems"] = own or [Problem(kind="error", message=message)]
+    earlier = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
+    cell["problems"] = earlier or [Problem(kind="error", message=message)]
 
 
 def _sum(searches: Sequence[Search]) -> Search:
     counts = cast("Sequence[dict[str, int]]", searches)
-    return cast(Search, {key: sum(own[key] for own in counts) for key in Search.__annotations__})
+    return cast(Search, {key: sum(row[key] for row in counts) for key in Search.__annotations__})

@@ -67,12 +67,12 @@ def frames(result: Result) -> list[Frame]:
         found = _PYTHON_FRAME.findall(details)[::-1]
     else:
         found = _PYTEST_FRAME.findall(details) or _PYTHON_FRAME.findall(details)
-    own = []
+    frames = []
     for path, line, function in found:
         file = path.replace("\\", "/").rpartition("/site-packages/")[2]
         if not _NEVER_TO_BLAME.search(file):
-            own.append(Frame("/".join(file.split("/")[-2:]), int(line), function))
-    return own
+            frames.append(Frame("/".join(file.split("/")[-2:]), int(line), function))
+    return frames
 
 
 def _portable(text: str) -> str:

@@ -172,7 +172,11 @@ def _pairs(old: list[Cell], new: list[Cell]) -> list[tuple[Cell, Cell]]:
 def _problems(record: Record, cells: list[tuple[str, Cell]]) -> list[tuple[str, str]]:
     """The problems of a run and of these cells, each with the id that its cell is given."""
     owners: list[tuple[str, Record | Cell]] = [("", record), *cells]
-    return [(name, own["message"]) for name, owner in owners for own in owner.get("problems", [])]
+    return [
+        (name, problem["message"])
+        for name, owner in owners
+        for problem in owner.get("problems", [])
+    ]
 
 
 def _notes(side: str, record: Record) -> Iterator[str]:

@@ -65,7 +65,7 @@ def flakes(records: Sequence[Record]) -> list[Flake]:
         for key, run in _runs(record, ever_failed):
             # A job's record and the merged one hold the same attempt, with the same start.
             runs[key].setdefault(run.attempt.get("at", id(run.attempt)), run)
-    found = (_flake(*key, list(own.values())) for key, own in runs.items())
+    found = (_flake(*key, list(by_run.values())) for key, by_run in runs.items())
     return sorted(
         filter(None, found), key=lambda flake: (-flake.rate, -flake.runs, flake.test, flake.cell)
     )

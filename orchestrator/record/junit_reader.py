@@ -44,9 +44,9 @@ def read_junit(path: Path, ids: dict[Names, str]) -> Record:
             record["problems"] = _problems(suite.findall("testcase"))
         else:
             cases.setdefault(name if is_ours else path.name, []).extend(suite.findall("testcase"))
-    for name, own in cases.items():
+    for name, alike in cases.items():
         cell = empty_cell(name, "passed")
-        cell["tests"], cell["problems"] = _tests(own, ids), _problems(own)
+        cell["tests"], cell["problems"] = _tests(alike, ids), _problems(alike)
         record["cells"].append(cell)
     migrate(record)  # JUnit has no place for the fields
     return record
@@ -58,7 +58,9 @@ def _suites(path: Path) -> list[Element]:
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise NotJunit(str(error)) from None
     # Node's test runner puts the cases that have no suite straight into <testsuites>.
-    suites = [own for own in elements if own.tag == "testsuite" or own.find("testcase") is not None]
+    suites = [
+        node for node in elements if node.tag == "testsuite" or node.find("testcase") is not None
+    ]
     if not suites:
         raise NotJunit("it has no <testsuite>")
     return suites
@@ -119,13 +121,15 @@ def result_of(case: Element) -> Result:
         result["junit_output"] = output
     if result["outcome"] in FAILING:
         texts = (
-            own.text or own.get("message", "") for own in case if own.tag in ("failure", "error")
+            child.text or child.get("message", "")
+            for child in case
+            if child.tag in ("failure", "error")
         )
         result["details"] = bounded("\n\n".join(texts))
         if output:
             result["output"] = "\n".join(output.values())
     if listed := case.findall("properties/property"):
-        result["properties"] = [[own.get("name", ""), own.get("value", "")] for own in listed]
+        result["properties"] = [[node.get("name", ""), node.get("value", "")] for node in listed]
     return result
 
 

@@ -74,10 +74,10 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
         dirty = any(record["source"]["dirty"] for record in live if "source" in record)
         merged["source"] = {"commit": commit, "dirty": dirty}
     for cell in cells:
-        own = parts.get(cell["id"], [])
-        _recall_failures(cell, [part for part in own if id(part) not in kept])
+        cell_parts = parts.get(cell["id"], [])
+        _recall_failures(cell, [part for part in cell_parts if id(part) not in kept])
         counted = {part.get("started") for part in standing.get(cell["id"], [])}
-        dropped = (part for part in own if part.get("started") not in counted)
+        dropped = (part for part in cell_parts if part.get("started") not in counted)
         if any(part["verdict"] == "failed" and "settings" in part for part in dropped):
             notice = "a job that failed was run again, and its later run counts"
             cell["notices"] = _unique([*cell.get("notices", []), notice])
@@ -228,10 +228,10 @@ def _gaps(cell: Cell, parts: list[Cell], expected: Expected | None) -> list[str]
     gaps = []
     ran = {group for part in parts for group in part.get("groups", [])}
     for group in sorted(ran) or [""]:
-        own = [part for part in parts if group in part.get("groups", [""])]
-        if any(not part.get("shards") for part in own):
+        with_group = [part for part in parts if group in part.get("groups", [""])]
+        if any(not part.get("shards") for part in with_group):
             continue
-        shards = [shard for part in own for shard in part["shards"]]
+        shards = [shard for part in with_group for shard in part["shards"]]
         if missing := missing_shards(cast(Cell, {"shards": shards})):
             named = ", ".join(missing[:_MOST_SHARDS_NAMED])
             if len(missing) > _MOST_SHARDS_NAMED:

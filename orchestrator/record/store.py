@@ -98,8 +98,8 @@ def _find(
     elif path.is_file():
         yield path, str(path)
     elif (path / JOURNAL).is_file():
-        own = path / REPORT if (path / REPORT).is_file() else path / JOURNAL
-        yield own, str(own)
+        source = path / REPORT if (path / REPORT).is_file() else path / JOURNAL
+        yield source, str(source)
     elif (path / REPORT).is_file() and path.resolve() != skip:
         yield path / REPORT, str(path / REPORT)
     else:

@@ -200,15 +200,15 @@ def without_commands(tests: list[Test]) -> list[Test]:
 
 def with_commands(tests: list[Test]) -> list[Test]:
     """Put back the entries that `without_commands` dropped, to compare them with another run's."""
-    own: dict[str, Test] = {}
+    commands: dict[str, Test] = {}
     for test in tests:
         if "reported_in" in test:
             name, at = runnable_id(test), test.get("at", 0)
             new = Test(id=name, group=test["group"], outcome="skipped", threads=1, seconds=0, at=at)
-            entry = own.setdefault(name, new)
+            entry = commands.setdefault(name, new)
             if test["outcome"] != "skipped":
                 entry["outcome"] = "passed"
-    return [*(own | {test["id"]: test for test in tests}).values()]
+    return [*(commands | {test["id"]: test for test in tests}).values()]
 
 
 def results_of(cell: Cell) -> list[Result]:

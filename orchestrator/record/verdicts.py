@@ -67,8 +67,8 @@ def group_settings(cell: Cell, group: str) -> dict[str, object]:
     """A group's settings over its cell's. A record's `settings` are not checked when it is read."""
     settings = cell.get("settings", {})
     groups = settings.get("groups")
-    own = groups.get(group) if isinstance(groups, dict) else None
-    return {**settings, **own} if isinstance(own, dict) else settings
+    of_group = groups.get(group) if isinstance(groups, dict) else None
+    return {**settings, **of_group} if isinstance(of_group, dict) else settings
 
 
 def _thinly_threaded(cell: Cell) -> Iterator[str]:
@@ -153,9 +153,9 @@ def exit_code(record: Record, may_fail: Iterable[str] = ()) -> int:
         return EXIT_INTERRUPTED
     excused = set(may_fail)
     cells = [cell for cell in record["cells"] if cell["id"] not in excused]
-    own = record.get("problems", [])
-    problems = [*own, *(problem for cell in cells for problem in cell.get("problems", []))]
-    verdict = _worst([*(cell["verdict"] for cell in cells), *map(_verdict_of, own)])
+    run_problems = record.get("problems", [])
+    problems = [*run_problems, *(problem for cell in cells for problem in cell.get("problems", []))]
+    verdict = _worst([*(cell["verdict"] for cell in cells), *map(_verdict_of, run_problems)])
     if verdict == "error":
         return 2 if any(problem["kind"] == "usage" for problem in problems) else 3
     return 1 if verdict == "failed" else 0
@@ -179,4 +179,5 @@ def rate_of(test: Test) -> Rate | None:
             rounds.setdefault(attempt.get("round", 0), []).append(attempt)
     if len(rounds) < 2:
         return None
-    return Rate(sum(deciding(own)["outcome"] in FAILING for own in rounds.values()), len(rounds))
+    failed = sum(deciding(attempts)["outcome"] in FAILING for attempts in rounds.values())
+    return Rate(failed, len(rounds))

@@ -74,10 +74,10 @@ def group_tally(cell: Cell, group: str, tests: list[Test]) -> str:
 def grid(record: Record) -> list[list[str]]:
     """The cells-by-groups table, with its heading."""
     groups = [by_group(cell) for cell in record["cells"]]
-    names = list(dict.fromkeys(name for own in groups for name in own))
+    names = list(dict.fromkeys(name for tests in groups for name in tests))
     rows = [["cell", *names, "verdict"]]
-    for cell, own in zip(record["cells"], groups, strict=True):
-        tallies = (group_tally(cell, name, own[name]) if name in own else "" for name in names)
+    for cell, tests in zip(record["cells"], groups, strict=True):
+        tallies = (group_tally(cell, name, tests[name]) if name in tests else "" for name in names)
         rows.append([cell["id"], *tallies, cell["verdict"]])
     return rows
 

@@ -65,8 +65,8 @@ def _problems(cause: Cause, problem: Problem) -> Iterator[dict[str, str]]:
     """Pack a problem as each of its cells has it, with that cell's own log and command."""
     wanted = problem_signature(problem)
     for cells in [[cell] for cell in cause.cells] or [[]]:
-        candidates = (own for cell in cells for own in cell["problems"])
-        found = next((own for own in candidates if problem_signature(own) == wanted), problem)
+        candidates = (other for cell in cells for other in cell["problems"])
+        found = next((other for other in candidates if problem_signature(other) == wanted), problem)
         yield {
             "details": found.get("details", ""),
             "worker": found.get("worker", ""),

@@ -47,14 +47,14 @@ def _properties(pairs: list[list[str]]) -> str:
 
 def _names(test: Test, prefix: str) -> tuple[str, str]:
     """The `classname` and the `name` that pytest would give, or that a command gave."""
-    own = test.get("junit", {})
+    attributes = test.get("junit", {})
     test_id = TestId.parse(test.get("nodeid", test["id"]))
     # With --pyargs, pytest's own id holds the path of the environment, or no path at all.
     if not test_id.module or "site-packages/" in test_id.module:
         test_id = TestId(TestId.parse(test["id"]).module, test_id.name)
     *outer, name = [test_id.module.replace("/", ".").removesuffix(".py"), *test_id.scopes]
     classname = ".".join([prefix, *outer] if prefix else outer)
-    return own.get("classname", classname), own.get("name", name + test_id.parameters)
+    return attributes.get("classname", classname), attributes.get("name", name + test_id.parameters)
 
 
 def _mark(test: Test) -> str:
@@ -105,11 +105,11 @@ def _test_case(test: Test, cell: Cell) -> str:
     if "system-err" in logged:
         inner += _element("system-err", logged["system-err"])
     classname, name = _names(test, cell.get("junit_prefix", ""))
-    own = test.get("junit", {})
+    given = test.get("junit", {})
     attributes = {"classname": classname, "name": name + _mark(test), "group": test["group"]}
-    attributes["time"] = own.get("time") or f"{test['seconds']:.3f}"
+    attributes["time"] = given.get("time") or f"{test['seconds']:.3f}"
     if not is_xunit2:
-        rest = {"file": module_of(test.get("nodeid", test["id"])), **own}
+        rest = {"file": module_of(test.get("nodeid", test["id"])), **given}
         attributes |= {
             k: v for k, v in rest.items() if k not in attributes and _XML_NAME.fullmatch(k)
         }

@@ -46,9 +46,9 @@ class ProgressDisplay:
     def _is_new_cause(self, test_id: str, result: Result) -> bool:
         from orchestrator.record.causes import signatures
 
-        own = signatures(cast(Test, {**result, "id": test_id}))
-        is_new = self._seen.isdisjoint(own)
-        self._seen.update(own)
+        marks = signatures(cast(Test, {**result, "id": test_id}))
+        is_new = self._seen.isdisjoint(marks)
+        self._seen.update(marks)
         return is_new
 
     def show(self, progress: Sequence[Row]) -> None:

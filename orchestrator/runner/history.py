@@ -80,7 +80,7 @@ def write_timings(path: Path, record: Record) -> None:
     """Bring a file up to date with a record. A cell that left no results keeps its old times."""
     timings = _after(_stored_timings(path), record)
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_json(path, {"timings": {cell: own._asdict() for cell, own in timings.items()}})
+    files.write_json(path, {"timings": {cell: times._asdict() for cell, times in timings.items()}})
 
 
 def _stored_timings(path: Path) -> dict[str, History]:

@@ -102,7 +102,9 @@ def _exact_packages(recorded: types.Cell, root: Path) -> list[str]:
 def with_group(job: Job, name: str, **changes: Any) -> Job:
     """The job with some of a group's settings changed, in what it records too."""
     cell = job.cell
-    groups = tuple(own._replace(**changes) if own.name == name else own for own in cell.groups)
+    groups = tuple(
+        group._replace(**changes) if group.name == name else group for group in cell.groups
+    )
     tables = cell.settings.get("groups", {})
     keys = {field.replace("_", "-"): value for field, value in changes.items()}
     settings = {**cell.settings, "groups": {**tables, name: {**tables.get(name, {}), **keys}}}

@@ -119,42 +119,42 @@ class _Sessions:
 
         nox_internals.after_noxfile(check)
 
-    def _register(self, own: _Session) -> None:
+    def _register(self, ours: _Session) -> None:
         def body(session: nox.Session) -> None:
-            code = guarded(lambda: self._run(own, session))
+            code = guarded(lambda: self._run(ours, session))
             if code == EXIT_INTERRUPTED:
                 raise KeyboardInterrupt
             if code:
                 nox_internals.fail(session, f"exit code {code}")
 
-        body.__doc__ = own.description or None
+        body.__doc__ = ours.description or None
         nox.session(
-            name=own.name,
-            python=own.python,
+            name=ours.name,
+            python=ours.python,
             venv_backend="none",
-            tags=own.tags,
+            tags=ours.tags,
             default=False,
             allow_parallel=True,
         )(body)
 
-    def _run(self, own: _Session, session: nox.Session) -> int:
+    def _run(self, ours: _Session, session: nox.Session) -> int:
         """Run those of a session's groups that nox's selection leaves to it, or skip it."""
-        if own.problems:
-            raise UsageError(*dict.fromkeys(own.problems))
+        if ours.problems:
+            raise UsageError(*dict.fromkeys(ours.problems))
         invocation = nox_internals.invocation_of(session)
         if None in invocation:
             session.warn("this nox is newer than nox-orchestrator, which may miss its options")
-        if invocation.changes_python or session.python != own.python:
+        if invocation.changes_python or session.python != ours.python:
             session.error("a cell's Python is set by its matrix; add the version to its [axes]")
         sound = (self._sessions.get(name) for name in invocation.chosen or ())
         chosen = {other.name for other in sound if other and not other.problems}
         # To skip a session that was asked for would be green, so in doubt it counts as named.
-        if invocation.named is not None and own.name not in invocation.named:
-            if _is_alias(own.name, invocation.named):
+        if invocation.named is not None and ours.name not in invocation.named:
+            if _is_alias(ours.name, invocation.named):
                 session.skip("nox took another name for this one; it was not asked for")
-            if own.machine:
-                session.skip(f"it is for {own.machine}")
-        if not own.machine and (wider := chosen.intersection(own.within)):
+            if ours.machine:
+                session.skip(f"it is for {ours.machine}")
+        if not ours.machine and (wider := chosen.intersection(ours.within)):
             session.skip(f"it is part of {min(wider)}")
         from orchestrator.cli.run import run_selection
 
@@ -164,11 +164,11 @@ class _Sessions:
             args.download_python = "never"
         args.has_siblings = len(chosen) != 1 or is_parallel
         if args.out and (len(chosen) > 1 or is_parallel or self._claimed):
-            args.out /= own.name
+            args.out /= ours.name
         # The filters apply to all that nox has chosen, and may leave this session nothing.
         filtered = select(self._project, [] if is_parallel else [*chosen], args.where, args.group)
         kept = {(cell.id, group) for cell, groups, _ in filtered for group in groups}
-        whole = select(self._project, [own.name])
+        whole = select(self._project, [ours.name])
         selection = _narrowed(whole, lambda cell, group: (cell.id, group) in kept)
         if not selection:
             session.skip("--where or --group leaves it out")
@@ -229,12 +229,12 @@ def _parse(posargs: Sequence[str]) -> argparse.Namespace:
     """Read the options of `run`. The rest, and all after a second --, goes to pytest."""
     from orchestrator.cli import run, shared
 
-    own, rest = split_at_dashes(posargs)
+    words, rest = split_at_dashes(posargs)
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False, exit_on_error=False)
     shared.add_where(parser)
     run.add_options(parser)
     try:
-        args, unknown = parser.parse_known_args(own)
+        args, unknown = parser.parse_known_args(words)
     except argparse.ArgumentError as error:
         raise UsageError(str(error)) from None
     args.rest = [*unknown, *rest]

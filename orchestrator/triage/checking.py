@@ -116,14 +116,14 @@ class Checker:
 
     def _modules(self, cell: Cell) -> set[str]:
         """The modules with a finding, and all threaded ones if quick or given own fixtures."""
-        own = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
-        modules = {module_of(finding.test) for finding in own if finding.cause in _MENDABLE}
+        findings = [finding for finding in self._findings.values() if finding.cell == cell["id"]]
+        modules = {module_of(finding.test) for finding in findings if finding.cause in _MENDABLE}
         threaded = [test for test in cell["tests"] if test["threads"] > 1]
         seconds = sum(test["seconds"] for test in threaded if test["outcome"] not in FAILING)
         is_quick = seconds < self._quick_seconds
         if any(
             finding.passes_with_own_fixtures or (is_quick and finding.cause == "threads")
-            for finding in own
+            for finding in findings
         ):
             modules.update(module_of(test["id"]) for test in threaded)
         return modules
@@ -185,8 +185,8 @@ class Checker:
 
     def _is_split(self, module: Key) -> bool:
         """Whether the module's tests now run in several groups."""
-        own = (key for key in self._groups if (key[0], module_of(key[1])) == module)
-        return len({self._groups[key] for key in own}) > 1
+        in_module = (key for key in self._groups if (key[0], module_of(key[1])) == module)
+        return len({self._groups[key] for key in in_module}) > 1
 
     def _race(self, surveyed: survey.Surveyed, subject: str, iterations: int) -> Finding:
         cell, test = surveyed.failure

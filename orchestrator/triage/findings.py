@@ -113,8 +113,8 @@ def _lines(cluster: list[Finding]) -> Iterator[str]:
         yield f"fewest threads: {tried.fewest_threads}"
     if tried.cause == "threads":
         owners = grouped((finding.whose_race, finding) for finding in cluster)
-        for text, own in sorted(owners.items(), key=lambda pair: pair[1][0].owner != "library"):
-            yield f"{text} ({first_few([finding.test for finding in own], 1)})" if alike else text
+        for text, owned in sorted(owners.items(), key=lambda pair: pair[1][0].owner != "library"):
+            yield f"{text} ({first_few([finding.test for finding in owned], 1)})" if alike else text
         yield f"fixtures that the copies share: {', '.join(tried.shared_fixtures) or 'none'}"
     if tried.passes_with_own_fixtures:
         yield 'it passes with fixtures = "per-thread"'

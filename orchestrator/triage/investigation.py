@@ -202,10 +202,11 @@ def with_owners(
     deadline, left = time.monotonic() + seconds, len(first)
     verdicts: dict[str, Verdict] = {}
     files: dict[str, list[str]] = {}
-    for (name, group), own in grouped(((f.cell, f.group), f.test) for f in first.values()).items():
-        share = (deadline - time.monotonic()) * len(own) / left
-        left -= len(own)
-        if share > 0 and (hunt := runner.pause_copies(cells[name], group, own, share)):
+    by_group = grouped(((f.cell, f.group), f.test) for f in first.values())
+    for (name, group), failing in by_group.items():
+        share = (deadline - time.monotonic()) * len(failing) / left
+        left -= len(failing)
+        if share > 0 and (hunt := runner.pause_copies(cells[name], group, failing, share)):
             files.update((function_of(test), names) for test, names in hunt.files.items())
             for found in hunt.found:
                 if found.verdict.owner != "unknown":

@@ -92,9 +92,9 @@ def with_entries(text: str, move: Move, entries: Sequence[tuple[Entry, str]]) ->
 
 def _can_take(table: Any, settings: dict[str, Any]) -> bool:
     """Whether a group's table has just these settings, and lists to add entries to."""
-    own = {key: value for key, value in table.unwrap().items() if key not in SELECTORS}
+    written = {key: value for key, value in table.unwrap().items() if key not in SELECTORS}
     has_lists = all(isinstance(table.get(key, []), list) for key in ("paths", "uses"))
-    return own == settings and has_lists and ("paths" in table or "uses" in table)
+    return written == settings and has_lists and ("paths" in table or "uses" in table)
 
 
 def _inline(value: Any) -> str:
@@ -107,15 +107,15 @@ def _inline(value: Any) -> str:
 
 def _with_new_group(text: str, move: Move, lists: Mapping[Any, list[tuple[str, str]]]) -> str:
     """Add a group at the file's end, or as an override if another would take its tests."""
-    cell, own = move.cell, tomlkit.parse(text).get("groups", {})
+    cell, written = move.cell, tomlkit.parse(text).get("groups", {})
     in_overrides = (layer.table.get("groups", {}) for layer in cell.layers if layer.place.key)
-    is_ahead = any(move.origin in groups for groups in (own, *in_overrides))
+    is_ahead = any(move.origin in groups for groups in (written, *in_overrides))
     goes_first = cell.group(move.origin).is_catch_all or not is_ahead
     lines = []
     for key, values in lists.items():
         lines += [f"{key} = [", *(f"    {_inline(value)}, # {why}" for value, why in values), "]"]
     lines += [f"{key} = {_inline(value)}" for key, value in move.settings.items()]
-    if goes_first and not move.when and not isinstance(own, InlineTable):
+    if goes_first and not move.when and not isinstance(written, InlineTable):
         return _appended(text, [f"[{_header(move.name)}]", *lines])
     reason = next(iter(lists.values()))[0][1]
     return _with_override(text, move.when, move.name, lines, reason)

@@ -232,8 +232,8 @@ def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> 
     chosen = {choice.entry for choice in choices}
     for need in needs:
         uses = _uses(recorded, need.cell, need.test)
-        own = [Entry("paths", path) for path in TestId.parse(need.test).holders()]
-        if not chosen.isdisjoint([*own, *(Entry("uses", name) for name in uses)]):
+        holders = [Entry("paths", path) for path in TestId.parse(need.test).holders()]
+        if not chosen.isdisjoint([*holders, *(Entry("uses", name) for name in uses)]):
             yield function_of(need.test)
 
 
@@ -241,10 +241,10 @@ def _reason_for(choice: Choice, needs: Mapping[str, _Need]) -> str:
     """The comment beside an entry. `needs` are by function."""
     if choice.entry.value in needs and choice.entry.key == "paths":
         return needs[choice.entry.value].reason
-    own = [needs[function] for function in choice.functions]
-    explained = sorted((need for need in own if need.state), key=lambda need: not need.crashes)
+    met = [needs[function] for function in choice.functions]
+    explained = sorted((need for need in met if need.state), key=lambda need: not need.crashes)
     reasons = list(dict.fromkeys(need.reason for need in explained))[:2]
-    if len(explained) < len(own):
+    if len(explained) < len(met):
         reasons.append(f"{'the rest' if reasons else 'that'} may be a real bug")
     return f"{choice.racing} of its {choice.taken} tests race; {'; '.join(reasons)}"
 

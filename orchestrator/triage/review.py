@@ -71,21 +71,21 @@ def _after_pausing(tests: Sequence[str], hunt: Hunt | None) -> tuple[str, str] |
 def _by_entry(group: Group, tests: Sequence[Test]) -> Iterator[tuple[str, list[Test]]]:
     """Yield each entry of a group's `paths` and `uses`, with the tests that it took."""
     # A module that did not import is filed under whichever group tried it.
-    own = [
+    taken = [
         test for test in tests if test["group"] == group.name or module_of(test["id"]) == test["id"]
     ]
     for path in group.paths:
-        yield f"paths: {path}", [test for test in own if selectors.takes(path, test["id"])]
+        yield f"paths: {path}", [test for test in taken if selectors.takes(path, test["id"])]
     # A test that took its worker down has not said which fixtures it uses.
     unexplained = [
         test
-        for test in own
+        for test in taken
         if test["outcome"] in ("crashed", "timeout")
         and "uses" not in test
         and not any(selectors.takes(path, test["id"]) for path in group.paths)
     ]
     for name in group.uses:
-        users = [test for test in own if name in test.get("uses", ())]
+        users = [test for test in taken if name in test.get("uses", ())]
         yield f"uses: {name}", [*users, *unexplained]
 
 

@@ -141,7 +141,7 @@ def by_error(surveyed: Sequence[Surveyed]) -> list[Cluster]:
     for alike in group_alike(member.failure for member in surveyed):
         members = (by_key[failure.key] for failure in alike)
         found += grouped(
-            ((own.copies > 1, own.passed_on_one_thread), own) for own in members
+            ((member.copies > 1, member.passed_on_one_thread), member) for member in members
         ).values()
     return found
 

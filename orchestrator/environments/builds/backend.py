@@ -59,8 +59,8 @@ class Backend:
         self._spec, self._tools = installer.spec, installer.tools
         self._interpreter = interpreter
         self._is_isolated = self._spec.uv.isolates(name)
-        own = installer._replace(folder=folder / "env")
-        self._installer = own if self._is_isolated else installer
+        isolated = installer._replace(folder=folder / "env")
+        self._installer = isolated if self._is_isolated else installer
         self._kind: Literal["editable", "wheel"] = "editable" if local.editable else "wheel"
 
     def build(self, place: Path, output: Path, flags: str) -> None:
@@ -88,13 +88,13 @@ class Backend:
         return sorted({*asked, *_ASKED_IF_MISSING.get(_backend_of(place), ())})
 
     def _settings(self, place: Path, flags: str) -> dict[str, str | list[str]]:
-        own = {
+        from_matrix = {
             key: values[0] if len(values) == 1 else values
             for key, values in self._spec.recipe.config_settings.items()
         }
         uv = self._spec.uv
         for_package = uv.for_package("config-settings-package", self._name) or {}
-        settings = {**(uv.get("config-settings") or {}), **own, **for_package}
+        settings = {**(uv.get("config-settings") or {}), **from_matrix, **for_package}
         is_meson = self.local.editable and _backend_of(place) == "mesonpy"
         if is_meson and settings.keys().isdisjoint(("build-dir", "builddir")):
             # Its own choice is one folder in the tree for all cells of a Python.

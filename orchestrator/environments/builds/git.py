@@ -62,8 +62,8 @@ def copy(top: Path, target: Path, absent: Iterable[str]) -> None:
     for folder in dict.fromkeys(top / name for name in folders):
 
         def skipped(below: str, names: list[str], folder: Path = folder) -> list[str]:
-            own = _NOT_COPIED if Path(below) == folder else ()
-            return [name for name in names if name in own or name.endswith((".lock", ".ipc"))]
+            left_out = _NOT_COPIED if Path(below) == folder else ()
+            return [name for name in names if name in left_out or name.endswith((".lock", ".ipc"))]
 
         shutil.copytree(folder, private, ignore=skipped, dirs_exist_ok=True)
     (private / "objects/info").mkdir(parents=True)

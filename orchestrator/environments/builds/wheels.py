@@ -99,15 +99,15 @@ class InTree(NamedTuple):
 
     def changes(self, now: Stamps, root: Path) -> list[str]:
         """Return the files that differ, leaving out the output of other trees' editable builds."""
-        changed, own = differences(self.stamps, now), Path(self.tree)
+        changed, here = differences(self.stamps, now), Path(self.tree)
         for file in builds_folder(root).glob("*.editable") if changed else ():
-            other = Path(files.read_json_table(file).get("tree", own))
-            for name, output in InTree.read(other, root).outputs.items() if other != own else ():
+            other = Path(files.read_json_table(file).get("tree", here))
+            for name, output in InTree.read(other, root).outputs.items() if other != here else ():
                 path = other / name
-                is_theirs = other.is_relative_to(own) or not path.is_relative_to(own)
+                is_theirs = other.is_relative_to(here) or not path.is_relative_to(here)
                 is_as_left = (sources.written_at(path) or (0, 0))[1] == output.date
                 if is_theirs and is_as_left and not name.startswith("../"):
-                    changed = [kept for kept in changed if kept != files.relative(path, own)]
+                    changed = [kept for kept in changed if kept != files.relative(path, here)]
         return changed
 
 

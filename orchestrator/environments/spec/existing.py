@@ -119,11 +119,13 @@ def _current_python() -> str | None:
         if prefix := os.environ.get(name):
             return _python_in(Path(prefix))
     # uvx and `pipx run` put their own environment, which lies in a cache, first on PATH.
-    own = Path(sys.prefix)
-    is_private = (own / "uv-receipt.toml").exists() or any(
-        (folder / "CACHEDIR.TAG").exists() for folder in own.parents[:2]
+    ours = Path(sys.prefix)
+    is_private = (ours / "uv-receipt.toml").exists() or any(
+        (folder / "CACHEDIR.TAG").exists() for folder in ours.parents[:2]
     )
-    folders = (path for path in os.get_exec_path() if not (is_private and Path(path).parent == own))
+    folders = (
+        path for path in os.get_exec_path() if not (is_private and Path(path).parent == ours)
+    )
     found = (shutil.which(name, path=path) for path in folders for name in ("python", "python3"))
     return next(filter(None, found), None)
 

@@ -43,8 +43,8 @@ def _is_on(value: str | None) -> bool:
 
 
 def _settings_in(folder: Path) -> list[Table]:
-    own = folder / "uv.toml"
-    tables = [read_toml(own, str(own))] if own.is_file() else []
+    uv_toml = folder / "uv.toml"
+    tables = [read_toml(uv_toml, str(uv_toml))] if uv_toml.is_file() else []
     tool = read_pyproject(folder / "pyproject.toml").get("tool", {})
     tables += [tool["uv"]] if "uv" in tool else []
     return [with_whole_paths(table, folder) for table in tables]

@@ -40,9 +40,9 @@ def best_wheels(names: Iterable[str], axes: Mapping[str, str]) -> list[str]:
     ranked = []
     for name in names:
         try:
-            project, version, build, own = parse_wheel_filename(name.rpartition("/")[2])
+            project, version, build, wheel_tags = parse_wheel_filename(name.rpartition("/")[2])
         except InvalidWheelFilename:
             continue
-        if merits := [merit[tag] for tag in own if tag in merit]:
+        if merits := [merit[tag] for tag in wheel_tags if tag in merit]:
             ranked.append((project, version, max(merits), build, name))
     return list({project: name for project, *_, name in sorted(ranked)}.values())

@@ -15,7 +15,7 @@ from orchestrator.matrix.files import read_pyproject
 
 def _in_group(pyproject: Path, group: str) -> list[str]:
     groups = read_pyproject(pyproject)["dependency-groups"]
-    entries = {normal_name(name): own for name, own in groups.items()}[normal_name(group)]
+    entries = {normal_name(name): items for name, items in groups.items()}[normal_name(group)]
     nested = (
         [entry] if isinstance(entry, str) else _in_group(pyproject, entry["include-group"])
         for entry in entries

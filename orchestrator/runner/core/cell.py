@@ -123,12 +123,12 @@ class CellRun:
         return Progress(self.cell.id, groups or idle, tally.done, tally.planned, tally.failed)
 
     def _crew(self, queue: GroupQueue) -> Crew:
-        members = [own for own in self._assignments.values() if own.queue is queue]
+        members = [member for member in self._assignments.values() if member.queue is queue]
         return Crew(queue, members, self._outbox.now)
 
     def outlooks(self) -> list[Outlook]:
         """Describe each group that has workers, or work for which one may start."""
-        manned = dict.fromkeys(own.queue for own in self._assignments.values())
+        manned = dict.fromkeys(member.queue for member in self._assignments.values())
         is_taken = self._runs_in_turn and any(queue in manned for queue in self._work.pytest_queues)
         return [
             self._crew(queue).outlook(self.cell.id, is_taken and not queue.group.command)
@@ -292,10 +292,10 @@ class CellRun:
 
     def _hear_collected(self, assignment: Assignment, event: Collected) -> None:
         worker = assignment.worker
-        module, tests, own = event["module"], event["tests"], worker.group.name
-        planned = self._work.collected(own, event, worker.has_all_tests)
-        has_own_tests = worker.has_all_tests or own in tests.values()
-        is_foreign = not has_own_tests and candidates(self.cell, module)[-1] != own
+        module, tests, group = event["module"], event["tests"], worker.group.name
+        planned = self._work.collected(group, event, worker.has_all_tests)
+        has_own_tests = worker.has_all_tests or group in tests.values()
+        is_foreign = not has_own_tests and candidates(self.cell, module)[-1] != group
         assignment.imported(module, set(tests), planned, is_foreign)
 
     def dismiss(self, worker: Worker, reason: str, exit: str = "finished") -> None:

@@ -57,8 +57,8 @@ class History(NamedTuple):
             if not cell.get("narrowed"):
                 modules, module = measured.setdefault(test["group"], {}), module_of(test_id)
                 seconds, tests = modules.get(module, ModuleTime(0, 0))
-                own_seconds[test_id] = own = discounted.get(test["id"], test["seconds"])
-                modules[module] = ModuleTime(seconds + own, tests + 1)
+                own_seconds[test_id] = test_seconds = discounted.get(test["id"], test["seconds"])
+                modules[module] = ModuleTime(seconds + test_seconds, tests + 1)
         times = {group: past for group, past in self.times.items() if group not in replaced}
         kept = {module for past in times.values() for module in past}
         times.update({group: {**times.get(group, {}), **new} for group, new in measured.items()})

@@ -66,9 +66,9 @@ class Results:
         for test_id, result in tests.items():
             self._work.record(group, test_id, {**result, "worker": worker.name, "at": began})
         if blame:
-            own = self._record_running_test(assignment, blame.result)
-            red = (result for result in (own, *tests.values()) if result["outcome"] in FAILING)
-            self._settle(assignment, next(red, own))
+            ending = self._record_running_test(assignment, blame.result)
+            red = (result for result in (ending, *tests.values()) if result["outcome"] in FAILING)
+            self._settle(assignment, next(red, ending))
 
     def _take_death(self, assignment: Assignment, blame: Blame) -> None:
         worker, queue = assignment.worker, assignment.queue

@@ -177,8 +177,8 @@ class RunState:
         runs = (run for run in self._cells.values() if run.has_workers)
         groups = [outlook for run in runs for outlook in run.outlooks()]
         place = worker.cell, worker.group
-        own = next(group for group in groups if (group.cell, group.queue.group) == place)
-        return self._scheduler.should_yield(own, groups, blocked)
+        holder = next(group for group in groups if (group.cell, group.queue.group) == place)
+        return self._scheduler.should_yield(holder, groups, blocked)
 
     def _close_finished_cells(self) -> None:
         for run in list(self._open.values()):

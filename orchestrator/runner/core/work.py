@@ -160,9 +160,9 @@ class CellWork:
             timed = 0 if self._is_narrowed or job.pytest_args else len(queue.timing.past)
             files = (timed or likely_modules.get(queue.group.name, 0)) // shard_count
             # Arguments may leave out a group's tests because its tools are not on this machine.
-            own, usual = queue.group, self.pytest_queues[-1].group
-            has_own_tools = (own.wrapper, own.sanitizer) != (usual.wrapper, usual.sanitizer)
-            if files and not (own.exclusive or (job.pytest_args and has_own_tools)):
+            group, usual = queue.group, self.pytest_queues[-1].group
+            has_own_tools = (group.wrapper, group.sanitizer) != (usual.wrapper, usual.sanitizer)
+            if files and not (group.exclusive or (job.pytest_args and has_own_tools)):
                 queue.expect_work(files)
         self._ensure_scout()
 

@@ -197,8 +197,8 @@ class Worker:
     def _time_limit(self) -> float:
         if self.role == "lead":
             return max(self.group.timeout, _LEAST_SECONDS_OF_A_LEAD)
-        own = self._begun.get("timeout", 0) if self.is_in_a_test else 0
-        return max(self.group.timeout, own, _LEAST_SECONDS.get(self._doing, 0))
+        from_marker = self._begun.get("timeout", 0) if self.is_in_a_test else 0
+        return max(self.group.timeout, from_marker, _LEAST_SECONDS.get(self._doing, 0))
 
     def enforce_time_limit(self) -> None:
         now = self._outbox.now

@@ -36,7 +36,7 @@ class Command:
             command=tuple(word.replace(OUT, out) for word in group.command),
             env={name: text.replace(OUT, out) for name, text in group.env.items()},
         )
-        self._before = {path: _stamp(path) for own in group.junit for path in self._matches(own)}
+        self._before = {path: _stamp(path) for text in group.junit for path in self._matches(text)}
         self._modules: dict[tuple[str, str], tuple[str, list[str]] | None] = {}
 
     def _matches(self, pattern: str) -> list[Path]:

@@ -76,8 +76,8 @@ class Logs:
         return "\n".join(f"{f' Captured std{name} ':-^80}\n{text}" for name, text in texts if text)
 
     def publish(self, worker: str) -> None:
-        own = self.raw.glob(f"{glob.escape(worker)}.*") if self.raw != self.folder else None
-        for path in own or [self.raw / (worker + name) for name in (".log", *_CAPTURES)]:
+        unmasked = self.raw.glob(f"{glob.escape(worker)}.*") if self.raw != self.folder else None
+        for path in unmasked or [self.raw / (worker + name) for name in (".log", *_CAPTURES)]:
             self._publish(path)
 
     def _publish(self, path: Path) -> None:

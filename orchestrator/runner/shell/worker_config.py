@@ -46,13 +46,13 @@ def command_line(
     return [*located(wrapper, env), *command] if wrapper else command
 
 
-def job_variables(job: Job, own: Mapping[str, str], environment: Environment) -> dict[str, str]:
+def job_variables(job: Job, env: Mapping[str, str], environment: Environment) -> dict[str, str]:
     caller = {**(job.environment or os.environ), "PYTHONHASHSEED": job.hash_seed or "0"}
-    return variables(job.cell, own, environment, caller)
+    return variables(job.cell, env, environment, caller)
 
 
 def variables(
-    cell: Cell, own: Mapping[str, str], environment: Environment, caller: Mapping[str, str]
+    cell: Cell, from_matrix: Mapping[str, str], environment: Environment, caller: Mapping[str, str]
 ) -> dict[str, str]:
     """The caller's variables, the cell's environment activated, and the matrix's on top."""
     env = environment.activate(caller)
@@ -62,11 +62,11 @@ def variables(
     if cell.free_threaded and cell.gil == "force-off":
         env["PYTHON_GIL"] = "0"
     added = [folder for folder in os.get_exec_path(env) if folder not in os.get_exec_path(caller)]
-    env.update(own)
-    if "PATH" in own:  # which must not hide the cell's programs
+    env.update(from_matrix)
+    if "PATH" in from_matrix:  # which must not hide the cell's programs
         import shutil
 
-        python, path = environment.python, os.pathsep.join([*added, own["PATH"]])
+        python, path = environment.python, os.pathsep.join([*added, from_matrix["PATH"]])
         is_first = shutil.which(python.name, path=path) == str(python)
         env["PATH"] = path if is_first else f"{python.parent}{os.pathsep}{path}"
     if not cell.free_threaded and env.get("PYTHON_GIL") == "0":
@@ -112,8 +112,8 @@ def machine_matches(rule: XfailRule, gpus: Gpus, devices: Sequence[Gpu]) -> bool
     machines = [
         {"gpu": gpu.name, "driver-model": gpu.driver_model} for gpu in devices or gpus.devices
     ]
-    for own in machines or [{}]:
-        facts = {**host.platform(), "driver": gpus.driver, **own}
+    for machine in machines or [{}]:
+        facts = {**host.platform(), "driver": gpus.driver, **machine}
         if not axes.matches({k: v.lower() for k, v in facts.items() if v}, condition):
             return False
     return True
@@ -141,8 +141,8 @@ def config_for(start: StartWorker, context: Context, devices: Sequence[Gpu]) -> 
         typed=from_cwd(job.pytest_args, root, cwd, are_paths=False, pyargs=pyargs),
         inherited=(job.environment or os.environ).get("PYTEST_ADDOPTS", ""),
         selectors=[
-            Selector(name=own.name, paths=list(own.paths), markers=own.markers, uses=list(own.uses))
-            for own in cell.groups
+            Selector(name=peer.name, paths=[*peer.paths], markers=peer.markers, uses=[*peer.uses])
+            for peer in cell.groups
         ],
         threads=1 if job.plan else group.threads,  # a trial has threads of its own
         iterations=1 if job.plan else group.iterations,

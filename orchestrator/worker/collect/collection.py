@@ -258,8 +258,8 @@ class Collection:
         config.hook.pytest_collection_finish(session=session)
         session.testscollected += len(session.items)
         for item in session.items:
-            own = self.module_of(item.path) if late else module
-            self._items[own if own in self.modules else module].append(item)
+            home = self.module_of(item.path) if late else module
+            self._items[home if home in self.modules else module].append(item)
 
     def _allow_for_wide_fixtures(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         """Deal with what outlasts a module, and shows only once the module has been imported."""

@@ -34,15 +34,15 @@ def _cupy(cupy: Any, device: int) -> Iterator[Holding]:
 
 def _jax(bridge: Any, device: int) -> Iterator[Holding]:
     if backend := bridge._backends.get("cuda"):
-        for own in backend.local_devices():
-            if own.local_hardware_id == device and (stats := own.memory_stats()):
+        for jax_device in backend.local_devices():
+            if jax_device.local_hardware_id == device and (stats := jax_device.memory_stats()):
                 used = stats["bytes_in_use"]
                 yield Holding(used, stats.get("pool_bytes", used), stats.get("bytes_limit", 0))
 
 
 def _numba(module: Any, device: int) -> Iterator[Holding]:
-    if (own := module.driver.devices.get(device)) and own.primary_context:
-        manager = own.primary_context.memory_manager
+    if (numba_device := module.driver.devices.get(device)) and numba_device.primary_context:
+        manager = numba_device.primary_context.memory_manager
         used = sum(memory.size for memory in list(manager.allocations.values()))
         yield Holding(used, used + manager.deallocations._size)  # it frees in batches
 

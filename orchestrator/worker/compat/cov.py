@@ -35,8 +35,8 @@ def settings_of(config: pytest.Config) -> str:
     if not getattr(plugin, "cov_controller", None):
         return ""
     options = (*vars(plugin.options).items(), *vars(config.option).items())
-    own = [(name, value) for name, value in options if "cov" in name.split("_")]
-    return repr((own, vars(plugin.cov_controller.cov.config)))
+    of_cov = [(name, value) for name, value in options if "cov" in name.split("_")]
+    return repr((of_cov, vars(plugin.cov_controller.cov.config)))
 
 
 def is_measured(early: argparse.Namespace) -> bool:

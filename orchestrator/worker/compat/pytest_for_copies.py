@@ -141,21 +141,21 @@ def twin_of_definition(definition: Definition, function: Callable[[], object] | 
 class _Definitions(dict[str, Sequence[Definition]]):
     """A request's table of fixtures, which also swaps those that are later asked for by name."""
 
-    def __init__(self, item: pytest.Function, own: Callable[[Definition], Definition]) -> None:
+    def __init__(self, item: pytest.Function, swap: Callable[[Definition], Definition]) -> None:
         self._item = item
-        self._own = own
+        self._swap = swap
         for name in item._request._arg2fixturedefs:  # plugins read these directly
             self.get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self and (found := definitions_of(self._item, name)):
-            self[name] = [self._own(definition) for definition in found]
+            self[name] = [self._swap(definition) for definition in found]
         return super().get(name, default)
 
 
-def swap_definitions(item: pytest.Function, own: Callable[[Definition], Definition]) -> None:
-    """From now on, the item makes `own(definition)` in place of each fixture."""
-    vars(item._request)["_arg2fixturedefs"] = _Definitions(item, own)
+def swap_definitions(item: pytest.Function, swap: Callable[[Definition], Definition]) -> None:
+    """From now on, the item makes `swap(definition)` in place of each fixture."""
+    vars(item._request)["_arg2fixturedefs"] = _Definitions(item, swap)
 
 
 def renew_request(item: pytest.Function, parameters: Mapping[str, object]) -> None:
@@ -263,9 +263,9 @@ def stop_noting_reads(item: pytest.Item) -> None:
 
 def differs(twin: pytest.Item, item: pytest.Item, read: Collection[str]) -> bool:
     """Whether a twin has a note of its own in its stash, or under one of the names `read`."""
-    (own, own_stash), (first, first_stash) = notes_on(twin), notes_on(item)
-    names = {*(own if "__dict__" in read else read)} - {"stash", "_store", "_excinfo", "_obj"}
-    return any(own.get(name) is not first.get(name) for name in names) or any(
+    (notes, own_stash), (first, first_stash) = notes_on(twin), notes_on(item)
+    names = {*(notes if "__dict__" in read else read)} - {"stash", "_store", "_excinfo", "_obj"}
+    return any(notes.get(name) is not first.get(name) for name in names) or any(
         value is not first_stash.get(key)
         for key, value in own_stash.items()
         if key not in _STASH_OF_LOGGING

@@ -195,9 +195,9 @@ def _is_full(state: State) -> bool:
 
 def _own_memory(state: State) -> int:
     # In a container NVML gives the host's pids, so the worker may not find itself.
-    own = [used for pid, used in state.get("processes", []) if pid == state.get("pid")]
+    used_here = [used for pid, used in state.get("processes", []) if pid == state.get("pid")]
     reserved = sum(reserved for _, reserved, _ in state.get("allocators", []))
-    return sum(own) if own else max(reserved, state.get("taken_since_start", 0))
+    return sum(used_here) if used_here else max(reserved, state.get("taken_since_start", 0))
 
 
 def explain(state: State, verdict: Verdict) -> str:

@@ -110,8 +110,8 @@ class OutOfMemory:
         """Note what a test kept. What only `free` shows may be that of unmeasured tests too."""
         if address_space:
             self._kept_address_space.append((test_id, int(address_space)))
-        own = max(memory.used - self._memory.used, memory.mapped - self._memory.mapped)
-        is_this_test = memory.is_free_old or 2 * own >= memory.taken_since(self._memory)
+        grown = max(memory.used - self._memory.used, memory.mapped - self._memory.mapped)
+        is_this_test = memory.is_free_old or 2 * grown >= memory.taken_since(self._memory)
         self._blame([test_id] if is_this_test else [*self._unmeasured, test_id], memory)
         if memory.is_free_old:
             self._unmeasured.append(test_id)

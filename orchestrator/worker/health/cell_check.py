@@ -150,14 +150,14 @@ class CellCheck:
             self._report(facts)
         for name, path in facts.get("libraries", {}).items():
             found, folder = _TOOLKIT_MAJOR.match(name), path.rpartition("/")[0]
-            own = int(found[1]) if found else major
-            if major and own != major and folder not in self._folders_warned_of:
+            loaded_major = int(found[1]) if found else major
+            if major and loaded_major != major and folder not in self._folders_warned_of:
                 self._folders_warned_of.add(folder)
                 advice = f"name packages that are built for CUDA {major} in `deps`"
                 if has_bindings and "site-packages" not in path:
                     advice = 'add "cuda-bindings[all]" to `deps` to install its own libraries'
                 self._link.notice(
-                    f"this CUDA {major} cell loaded {path}, which is CUDA {own}; {advice}"
+                    f"this CUDA {major} cell loaded {path}, which is CUDA {loaded_major}; {advice}"
                 )
 
 

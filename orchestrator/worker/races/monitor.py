@@ -54,7 +54,7 @@ class Monitor:
         Real.write(self._outcome, f"{json.dumps(outcome)}\n".encode())
 
     def note_error(self, text: str, details: str) -> None:
-        text, details = (masked(without_colours(own), self._secrets) for own in (text, details))
+        text, details = (masked(without_colours(part), self._secrets) for part in (text, details))
         self.note({"error": text.partition("\n")[0][:300], "details": bounded(details)})
 
     def close(self) -> None:

@@ -168,9 +168,9 @@ class Pauser(Tracer):
             self._hold(caller)
 
     def _hold_before_write(self, frame: FrameType) -> None:
-        own = [found for line, found in instructions(frame.f_code) if line == frame.f_lineno]
-        writes = [found for found in own if found.opname in _STORES]
-        writes = writes or [found for found in own if found.opname.startswith("CALL")]
+        on_line = [found for line, found in instructions(frame.f_code) if line == frame.f_lineno]
+        writes = [found for found in on_line if found.opname in _STORES]
+        writes = writes or [found for found in on_line if found.opname.startswith("CALL")]
         if writes and writes[-1].offset > frame.f_lasti:
             self._write, frame.f_trace_opcodes = (frame, writes[-1].offset), True
         else:

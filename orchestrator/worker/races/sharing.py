@@ -135,7 +135,7 @@ class Sharing:
                     statements.append(_Statement(node, module, code))
         file = self._zones.label(path)
         described = [
-            (file, own.node.lineno, own.module, ast.unparse(own.node)) for own in statements
+            (file, each.node.lineno, each.module, ast.unparse(each.node)) for each in statements
         ]
         self._monitor.note({"statements": described})
         if statements:
@@ -200,12 +200,12 @@ class Sharing:
 
     def _execute(self, batch: list[CodeType], names: dict[str, Any], keeps_names: bool) -> None:
         """With `keeps_names`, what a statement assigns replaces the shared object in this batch."""
-        own: dict[str, Any] = {}
+        assigned: dict[str, Any] = {}
         for code in batch:
             if self._is_over or id(code) in self._refused:
                 continue
             try:
-                exec(code, names, own if keeps_names else {})
+                exec(code, names, assigned if keeps_names else {})
             except Refused:
                 self._refused.add(id(code))
             except (SystemError, AssertionError) as error:

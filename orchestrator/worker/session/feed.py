@@ -48,9 +48,9 @@ def encode(value: Any, secrets: Mapping[str, str]) -> bytes:
     return marshal.dumps(_plain(value, secrets))
 
 
-def path_of(own: WorkerConfig, kind: Literal["input", "feed"], worker: str = "") -> str:
-    name = worker or os.path.basename(own["files"])
-    return os.path.join(own["session"]["folder"], f"{name}.{kind}")
+def path_of(config: WorkerConfig, kind: Literal["input", "feed"], worker: str = "") -> str:
+    name = worker or os.path.basename(config["files"])
+    return os.path.join(config["session"]["folder"], f"{name}.{kind}")
 
 
 def create(path: str) -> io.FileIO:

@@ -156,5 +156,5 @@ def for_cell(path: str | Path, cell: str) -> str | Path:
     name = Path(path).name
     dot = name.find(".", 1)
     stem, suffixes = (name, "") if dot < 0 else (name[:dot], name[dot:])
-    own = Path(path).with_name(f"{stem}-{cell}{suffixes}")
-    return str(own) if isinstance(path, str) else own
+    renamed = Path(path).with_name(f"{stem}-{cell}{suffixes}")
+    return str(renamed) if isinstance(path, str) else renamed

@@ -80,10 +80,8 @@ class Lead:
             return
         for hook in list(unknown_hooks(config, SESSION_HOOKS)):
             if not self._needs.expects_workers(config, hook):
-                names = (
-                    own.name for own in config.pluginmanager.get_hookcallers(hook.plugin) or ()
-                )
-                adds_to_a_report = any(name.startswith(_OF_REPORTS) for name in names)
+                callers = config.pluginmanager.get_hookcallers(hook.plugin) or ()
+                adds_to_a_report = any(caller.name.startswith(_OF_REPORTS) for caller in callers)
                 silenced = _ENDING if adds_to_a_report else (*_ENDING, *_GATHERING)
                 pytest_internals.silence(config, hook.plugin, silenced)
 

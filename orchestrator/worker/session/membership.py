@@ -165,12 +165,12 @@ class Membership:
             config.pluginmanager.register(self.feed)
 
     def _join(self) -> None:
-        self._has_joined, own = True, self._identity.input
+        self._has_joined, workerinput = True, self._identity.input
         conftests = pytest_internals.conftests_of(self._config) if self._config else []
-        if not self._link.confirm({"e": "join", "input": own, "conftests": conftests}):
+        if not self._link.confirm({"e": "join", "input": workerinput, "conftests": conftests}):
             self._link.give_way("its cell has stopped")
         [(given, changes, has_other_env)] = feed.take(feed.path_of(self._link.config, "input"))
-        own.update(given)
+        workerinput.update(given)
         if has_other_env:  # from which the hooks may derive other values, so they go first
             self._changes_due = changes
             return
@@ -205,8 +205,8 @@ class Membership:
         """To the hooks of a plain pytest, make this worker's share look like a user's selection."""
         if not self._needs.plain_hook or self._has_joined:
             return
-        own = set(ran)
-        others, session.items = [item for item in session.items if item not in own], ran
+        ran_here = set(ran)
+        others, session.items = [item for item in session.items if item not in ran_here], ran
         if others:
             session.config.hook.pytest_deselected(items=others)
         if left_out := [*(item.nodeid for item in others), *unopened]:

@@ -241,11 +241,11 @@ class Copies:
             for iteration in range(self._iterations):
                 try:
                     try:
-                        own = self._arguments(kwargs, index, iteration)
+                        arguments = self._arguments(kwargs, index, iteration)
                     finally:
                         start.wait()
                     if not self._stopped:
-                        self._returned.append(test(*args, **own))
+                        self._returned.append(test(*args, **arguments))
                 except BaseException as error:
                     self.pool.exit_if_forked(error)
                     if index not in self._stopped:
@@ -267,10 +267,10 @@ class Copies:
                 self._empty_folder.close()
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
-        own = for_iteration(kwargs, iteration, f"thread_{index}_iter_{iteration}")
-        if "thread_index" in own:
-            own["thread_index"] = index
-        return own
+        arguments = for_iteration(kwargs, iteration, f"thread_{index}_iter_{iteration}")
+        if "thread_index" in arguments:
+            arguments["thread_index"] = index
+        return arguments
 
     def _verdict(self) -> object:
         """Raise the worst error of any copy, or return what the test returned."""

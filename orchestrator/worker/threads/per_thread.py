@@ -64,9 +64,9 @@ class PerThreadCopies(Copies):
         parameters = internals.parameters_of(item)
         for _ in range(1, self._threads):
             self._items.append(internals.twin_of_item(item, own_parameters(parameters)))
-        for index, own in enumerate(self._items):
-            internals.swap_definitions(own, functools.partial(self._own_definition, index))
-            vars(own)["addfinalizer"] = self._add_finalizer
+        for index, copy_item in enumerate(self._items):
+            internals.swap_definitions(copy_item, functools.partial(self._own_definition, index))
+            vars(copy_item)["addfinalizer"] = self._add_finalizer
         try:
             if not self._start_threads():
                 raise self._worst_error()
@@ -81,9 +81,9 @@ class PerThreadCopies(Copies):
             self._remember_notes()
 
     def _set_up_next_copy(self) -> None:
-        index, own = self.started, self._items[self.started]
+        index, copy_item = self.started, self._items[self.started]
         self.started += 1
-        task = self.pool.submit(index, functools.partial(type(own).setup, own))
+        task = self.pool.submit(index, functools.partial(type(copy_item).setup, copy_item))
         self._wait_for([task])
         error, step = None if index in self._stopped else task.error, self._turns.failed
         if error is not None and not self._goes_alone_after(error, index, str(step or "set-up")):
@@ -99,10 +99,10 @@ class PerThreadCopies(Copies):
         return is_skip
 
     def _own_definition(self, index: int, definition: Definition) -> Definition:
-        own = definition_for_copy(self.item, index, definition)
-        if own is not definition:
-            self._own_definitions.add(own)
-        return own
+        for_copy = definition_for_copy(self.item, index, definition)
+        if for_copy is not definition:
+            self._own_definitions.add(for_copy)
+        return for_copy
 
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
         if definition not in self._own_definitions:
@@ -156,9 +156,9 @@ class PerThreadCopies(Copies):
         return self._verdict()
 
     def _arguments(self, kwargs: dict[str, Any], index: int, iteration: int) -> dict[str, Any]:
-        first, own = self._items[0].funcargs, self._items[index].funcargs
+        first, of_copy = self._items[0].funcargs, self._items[index].funcargs
         return {
-            name: own[name] if name in own and value is first.get(name) else value
+            name: of_copy[name] if name in of_copy and value is first.get(name) else value
             for name, value in kwargs.items()
         }
 
@@ -211,8 +211,8 @@ class PerThreadCopies(Copies):
         super().forget()
         self._notes, self.twins = [], []
         if not self.is_stuck:
-            for own in self._items:
-                vars(own).pop("addfinalizer", None)
+            for copy_item in self._items:
+                vars(copy_item).pop("addfinalizer", None)
             for twin in self._items[1:]:
                 internals.release_twin(twin)
 
@@ -300,11 +300,11 @@ class UnittestCopies(PerThreadCopies):
             if errors := [error for copy, error in self._raised if copy == index]:
                 raise max(errors, key=self._severity)  # for `expectedFailure` and `skipTest`
 
-        own = self._items[index]
-        own.obj = stand_in
-        self._turns.begin(Step(None, type(own.instance), index))
+        copy_item = self._items[index]
+        copy_item.obj = stand_in
+        self._turns.begin(Step(None, type(copy_item.instance), index))
         try:
-            task = self.pool.submit(index, functools.partial(type(own).runtest, own))
+            task = self.pool.submit(index, functools.partial(type(copy_item).runtest, copy_item))
             self._wait(lambda: index in self._waiting or task.is_done)
         finally:
             self._turns.end()

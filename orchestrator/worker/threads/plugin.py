@@ -119,8 +119,8 @@ class Threads:
 
         @functools.wraps(function)
         def on_own(_: object, /, *args: Any, **kwargs: Any) -> object:
-            own = self.copies.instance_here() if self.copies else None
-            return function(item.instance if own is None else own, *args, **kwargs)
+            of_copy = self.copies.instance_here() if self.copies else None
+            return function(item.instance if of_copy is None else of_copy, *args, **kwargs)
 
         vars(on_own)["as_written"] = method
         return types.MethodType(on_own, method.__self__)

@@ -100,13 +100,13 @@ def _fixture_arguments(item: pytest.Item, per_thread: bool) -> list[str]:
 
 def for_iteration(kwargs: dict[str, Any], iteration: int, folder: str) -> dict[str, Any]:
     """A test's arguments for one iteration, with `folder` as a new temporary folder."""
-    own = dict(kwargs)
-    if "iteration_index" in own:
-        own["iteration_index"] = iteration
-    for name in own.keys() & {"tmp_path", "tmpdir"}:
-        own[name] = own[name] / folder
-        os.makedirs(own[name], exist_ok=True)
-    return own
+    arguments = dict(kwargs)
+    if "iteration_index" in arguments:
+        arguments["iteration_index"] = iteration
+    for name in arguments.keys() & {"tmp_path", "tmpdir"}:
+        arguments[name] = arguments[name] / folder
+        os.makedirs(arguments[name], exist_ok=True)
+    return arguments
 
 
 def own_parameters(parameters: Mapping[str, object]) -> dict[str, object]:

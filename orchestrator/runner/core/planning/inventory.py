@@ -78,16 +78,16 @@ class Inventory:
         usual = list(self.views.values())[-1]
         for view, tests in seen.items():
             for test, group in tests.items():
-                own = seen.get(self.views[group])
-                if own is None or test in self.tests[module] or group not in self._running:
+                in_view = seen.get(self.views[group])
+                if in_view is None or test in self.tests[module] or group not in self._running:
                     continue
                 # One that the group's `env` takes away is planned too, so that it is missed.
                 # One to which it gives other parameters is not.
                 function = TestId.parse(test).function
-                if test in own or not (
+                if test in in_view or not (
                     view != usual
                     or module in self._errors
-                    or any(TestId.parse(other).function == function for other in own)
+                    or any(TestId.parse(other).function == function for other in in_view)
                 ):
                     found[test] = group
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class CellPlan(NamedTuple):
     def expects_lead(self, has_xdist: bool) -> bool:
         """Whether to start a lead beside the first workers, before one has asked for it."""
         groups = [group for group in map(self.job.cell.group, self.running) if not group.command]
-        if any((own.env, own.sanitizer) != (groups[0].env, groups[0].sanitizer) for own in groups):
+        if any((a.env, a.sanitizer) != (b.env, b.sanitizer) for a, b in itertools.pairwise(groups)):
             return False  # a lead needs the `env` and sanitizer of the group that asks for it
         is_likely = self.survey.may_have_session_hooks and self.likely_modules(has_xdist)
         return bool(is_likely) or self.history.had_lead or self.job.had_lead
@@ -94,7 +95,9 @@ def groups_below(cell: Cell, folder: str) -> list[str]:
 def views(cell: Cell) -> dict[str, str]:
     """Name each group's view, after the last of the groups that have the same `env`."""
     groups = [group for group in cell.groups if not group.command]
-    return {own.name: [peer for peer in groups if peer.env == own.env][-1].name for own in groups}
+    return {
+        group.name: [peer for peer in groups if peer.env == group.env][-1].name for group in groups
+    }
 
 
 def importer(module: str, able: Sequence[str], history: History) -> str:

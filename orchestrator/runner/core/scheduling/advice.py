@@ -43,7 +43,7 @@ def advice(
         return {}
     pairs = list(zip(queues, cells, strict=True))
     possible = _shortest_possible(pairs, scheduler)
-    losses = [loss for own, cell in pairs for loss in _narrow_groups(own, cell, possible)]
+    losses = [loss for queues, cell in pairs for loss in _narrow_groups(queues, cell, possible)]
     found: dict[str, list[str]] = {}
     named = set()
     for loss in sorted([*losses, *_queueing_contexts(pairs)], reverse=True):
@@ -55,17 +55,15 @@ def advice(
 
 
 def _seconds(test: Test) -> float:
-    return (
-        sum(own["seconds"] for own in test["attempts"]) if "attempts" in test else test["seconds"]
-    )
+    return sum(attempt["seconds"] for attempt in test.get("attempts", [test]))
 
 
 def _shortest_possible(pairs: Sequence[tuple[Queues, Cell]], scheduler: Scheduler) -> float:
     """The run's time if every test could go to any CPU, and GPU workers paid for contexts."""
     spread = on_gpus = longest = 0.0
-    for own, cell in pairs:
+    for queues, cell in pairs:
         for test in cell["tests"]:
-            if queue := own.get(test["group"]):
+            if queue := queues.get(test["group"]):
                 seconds, share = _seconds(test), scheduler.weight(queue) / scheduler.capacity
                 spread += seconds * (1 if queue.group.exclusive else share)
                 on_gpus += seconds if queue.group.gpus else 0
@@ -79,13 +77,13 @@ def _is_declared(cell: Cell, group: Group, key: str) -> bool:
     return key in settings or key in settings.get("groups", {}).get(group.name, {})
 
 
-def _narrow_groups(own: Queues, cell: Cell, possible: float) -> Iterator[_Loss]:
+def _narrow_groups(queues: Queues, cell: Cell, possible: float) -> Iterator[_Loss]:
     matrix = cell.get("matrix", "")
-    by_group: dict[str, dict[str, float]] = {name: defaultdict(float) for name in own}
+    by_group: dict[str, dict[str, float]] = {name: defaultdict(float) for name in queues}
     for test in cell["tests"]:
         if test["group"] in by_group:
             by_group[test["group"]][module_of(test["id"])] += _seconds(test)
-    for name, queue in own.items():
+    for name, queue in queues.items():
         group, modules = queue.group, by_group[name]
         if not modules or group.exclusive or group.command or queue.is_held_to_one_worker:
             continue
@@ -112,13 +110,13 @@ def _narrow_groups(own: Queues, cell: Cell, possible: float) -> Iterator[_Loss]:
             )
 
 
-def _contexts(own: Queues, cell: Cell) -> int:
+def _contexts(queues: Queues, cell: Cell) -> int:
     """Count the contexts that were made with the driver's default number of queues."""
     if FEWER_QUEUES in cell.get("environment", {}):
         return 0
     groups = {
         name
-        for name, queue in own.items()
+        for name, queue in queues.items()
         if queue.group.gpus and FEWER_QUEUES not in queue.group.env
     }
     workers = sum(
@@ -132,7 +130,7 @@ def _contexts(own: Queues, cell: Cell) -> int:
 
 
 def _queueing_contexts(pairs: Sequence[tuple[Queues, Cell]]) -> Iterator[_Loss]:
-    counts = {cell["id"]: _contexts(own, cell) for own, cell in pairs}
+    counts = {cell["id"]: _contexts(queues, cell) for queues, cell in pairs}
     total = sum(counts.values())
     yield _Loss(
         total * _SAVED_ON_A_CONTEXT,

@@ -34,8 +34,8 @@ class Crew:
     def __init__(self, queue: GroupQueue, members: Sequence[Assignment], now: float) -> None:
         self.queue = queue
         self.members = members
-        self.staying = [own for own in members if not own.worker.is_leaving]
-        self._idle = sum(own.is_idle for own in self.staying)
+        self.staying = [member for member in members if not member.worker.is_leaving]
+        self._idle = sum(member.is_idle for member in self.staying)
         patience = max(_LEAST_PATIENCE, queue.timing.start_seconds)
         self._is_overdue = queue.waits_since is not None and now - queue.waits_since > patience
 
@@ -51,7 +51,7 @@ class Crew:
             workers=len(self.members),
             staying=len(staying),
             idle=self._idle,
-            fresh=sum(own.module is None for own in staying),
+            fresh=sum(member.module is None for member in staying),
             spares=spares,
             is_full=is_taken or len(self.members) >= queue.worker_limit,
             is_overdue=self._is_overdue,
@@ -60,9 +60,9 @@ class Crew:
     def oldest_tests(self) -> dict[str, float]:
         """By module, the age of its oldest running test."""
         ages = (
-            (own.own_seconds(own.worker.seconds_on_this), own.module)
-            for own in self.members
-            if own.worker.is_in_a_test and own.module is not None
+            (member.own_seconds(member.worker.seconds_on_this), member.module)
+            for member in self.members
+            if member.worker.is_in_a_test and member.module is not None
         )
         return {module: age for age, module in sorted(ages)}
 
@@ -73,8 +73,8 @@ class Crew:
             return False
         queue = self.queue
         is_starting = self._idle or any(
-            not own.has_imported or (own.worker.is_in_a_test and not own.worker.tests_run)
-            for own in self.members
+            not member.has_imported or (member.worker.is_in_a_test and not member.worker.tests_run)
+            for member in self.members
         )
         is_foreseen = is_starting and not self._is_overdue and queue.seconds_left() is not None
         return queue.takers() > self._idle and not is_foreseen
@@ -85,9 +85,9 @@ class Crew:
         if self.queue.is_closed or not turnover.modules:
             return 0
         in_hand: Counter[str] = Counter()
-        for own in self.staying:
-            if own is not but and own.module in turnover.modules:
-                in_hand[own.module] += own.tests_behind
+        for member in self.staying:
+            if member is not but and member.module in turnover.modules:
+                in_hand[member.module] += member.tests_behind
         return sum(
             turnover.expected(
                 module,
@@ -98,23 +98,23 @@ class Crew:
             for module in (turnover.losses if is_sure else in_hand)
         )
 
-    def has_use_for(self, own: Assignment) -> bool:
+    def has_use_for(self, member: Assignment) -> bool:
         """Whether a worker with nothing to do should stay, for tests that others may hand back."""
-        worker = own.worker
+        worker = member.worker
         # Its fixtures may hold a lock for which another worker's test is waiting.
         patience = _STARTS_TO_STAY_IDLE * self.queue.timing.start_seconds
         if worker.is_waiting and worker.tests_run and worker.seconds_on_this > patience:
             return False
-        peers = (peer for peer in self.staying if peer is not own)
+        peers = (peer for peer in self.staying if peer is not member)
         wanted = sum(peer.tests_behind for peer in peers if peer.shares_modules)
-        wanted += self._losses_to_come(own, is_sure=False)
-        return wanted > sum(peer.worker.is_waiting and peer is not own for peer in self.members)
+        wanted += self._losses_to_come(member, is_sure=False)
+        return wanted > sum(peer.worker.is_waiting and peer is not member for peer in self.members)
 
     def module_to_warm_up(self) -> str | None:
         """A module whose import loads the suite's libraries, and cannot disturb its own tests."""
         if not self.queue.may_warm_up or self.queue.group.isolate != "none":
             return None
-        in_use = {own.module for own in self.staying if not own.is_idle}
+        in_use = {member.module for member in self.staying if not member.is_idle}
         through = self.queue.timing.modules_handed_out()
         is_shared = self.queue.group.split == "test"
         return next((module for module in through if is_shared or module not in in_use), None)

@@ -84,17 +84,19 @@ class Scheduler:
         one_each = [group._replace(workers=1) for group in busy]
         return not self.has_room(request, busy) and self.has_room(request, one_each)
 
-    def should_yield(self, own: Outlook, groups: Sequence[Outlook], waiting: StartRequest) -> bool:
-        """Whether a worker of `own` should leave for a group that has none, and more to do."""
+    def should_yield(
+        self, holder: Outlook, groups: Sequence[Outlook], waiting: StartRequest
+    ) -> bool:
+        """Whether a worker of `holder` should leave for a group that has none, and more to do."""
         for group in groups:
             if group.staying < group.workers or (group.workers and group.queue is waiting.queue):
                 return False
         needs_its_gpu = (
-            own.queue.group.gpus and waiting.queue.group.gpus and self.has_room(waiting, groups)
+            holder.queue.group.gpus and waiting.queue.group.gpus and self.has_room(waiting, groups)
         )
         if not (needs_its_gpu or self._needs_cpus_freed(waiting, groups)):
             return False
-        return own.workers > 1 and _outweighs(waiting, own.queue, own.workers - 1)
+        return holder.workers > 1 and _outweighs(waiting, holder.queue, holder.workers - 1)
 
 
 def _outweighs(request: StartRequest, queue: GroupQueue, workers: int) -> bool:

@@ -43,8 +43,8 @@ class Shares:
         shares = self._by_module.setdefault(module, [])
         shares += [Share(module, [test], self.long[test]) for test in tests if test in self.long]
         if short := [test for test in tests if test not in self.long]:
-            own = (s for s in shares if not s.long_seconds and self._is_open(s, taker))
-            if share := next(own, None):
+            open_shares = (s for s in shares if not s.long_seconds and self._is_open(s, taker))
+            if share := next(open_shares, None):
                 share.tests.extendleft(reversed(short))
             else:
                 shares.append(Share(module, short))
