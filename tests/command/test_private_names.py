@@ -42,9 +42,9 @@ OF_PYTEST = """
         request.session._collection_cache[file] = pytest.CollectReport("", "passed", None, [])
         assert internals.tests_in(request.session, file)
 
-    def test_excuse_tests_of_broken_modules(request):
-        request.session._notfound += [("broken.py::a", []), ("whole.py::typo", [request.node.parent])]
-        internals.excuse_tests_of_broken_modules(request.session)
+    def test_excuse_arguments(request):
+        request.session._notfound += [("broken.py::a", []), ("whole.py::typo", [])]
+        internals.excuse_arguments(request.session, lambda name: name.startswith("broken"))
         assert [name for name, _ in request.session._notfound] == ["whole.py::typo"]
 
     def test_before_each_hook(pytestconfig):

@@ -266,5 +266,6 @@ def test_a_named_test_runs_though_the_module_of_another_does_not_import(project)
     project.write("test_b.py", "def test_b(): pass")
     result = project.run("--", "test_a.py::test_a", "test_b.py::test_b").expect(1)
     assert result.outcomes == {"test_a.py": "error", "test_b": "passed"}
-    mistyped = project.run("--", "test_a.py::test_a", "test_b.py::test_c").expect(2)
-    assert "test_b.py::test_c" in mistyped.problems
+    for absent in ("test_b.py::test_c", "test_b.py::test_b::case"):
+        mistyped = project.run("--", "test_a.py::test_a", absent).expect(2)
+        assert absent in mistyped.problems

@@ -325,15 +325,24 @@ def test_a_gate_that_asked_for_the_worker_as_it_was_imported_still_closes(projec
 
 
 @pytest.mark.parametrize("folder", ["", "deep/er/"], ids=["initial", "found later"])
-def test_what_a_conftest_keeps_from_workers_as_it_is_imported_is_still_done(project, folder):
+def test_what_a_conftest_leaves_to_the_controller_is_done_first_or_named(project, folder):
+    project.write(f"{folder}asking.py", "import os\nWORKER = os.getenv('PYTEST_XDIST_WORKER')")
+    project.write(
+        f"{folder}conftest.py",
+        "from asking import WORKER\nprint(WORKER, file=open('notes.txt', 'a' if WORKER else 'w'))",
+    )
+    project.write(f"{folder}test_a.py", PASSING)
     project.matrix()
-    kept = 'import os\nif "PYTEST_XDIST_WORKER" not in os.environ: os.environ["STRICT"] = "1"'
-    project.write(f"{folder}conftest.py", kept)
-    project.write(f"{folder}test_a.py", "import os\ndef test_a(): assert not os.getenv('STRICT')")
-    assert project.run().expect(1).outcomes == {"test_a": "failed"}
+    [notice] = project.run().expect(0).cell["notices"]
+    assert notice.endswith('session-hooks = "xdist"')
+
+    project.matrix(AS_XDIST)
+    assert "notices" not in project.run().expect(0).cell
+    assert [line[:2] for line in notes(project)] == ["No", "gw"]
 
     project.write(f"{folder}conftest.py", "import os\nBEFORE = dict(os.environ), os.environ.copy()")
-    assert "lead" not in groups_of_workers(project.run().expect(0).cell)
+    project.matrix()
+    assert "notices" not in project.run().expect(0).cell
 
 
 def test_a_session_hook_does_not_make_a_group_import_the_others_modules(project):

@@ -511,5 +511,12 @@ def test_a_race_in_the_librarys_own_testing_package_is_the_librarys(project):
         "mylib/testing/test_a.py",
         "from mylib.testing import cached\ndef test_a(): assert cached(1) is cached(1)",
     )
-    _, [race] = races(project)
-    assert (race["owner"], race["file"]) == ("library", "mylib/testing/__init__.py")
+    project.write("tests/__init__.py")
+    project.write("tests/testing.py", LIBRARY)
+    project.write(
+        "tests/test_b.py",
+        "import pytest\nfrom .testing import scaled\n@pytest.mark.parametrize('n', [2, 3])\n"
+        "def test_b(n): assert scaled(5, n) == 5 * n",
+    )
+    owners = {race["file"]: race["owner"] for race in races(project)[1]}
+    assert owners == {"mylib/testing/__init__.py": "library", "tests/testing.py": "test"}

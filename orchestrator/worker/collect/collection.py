@@ -18,7 +18,7 @@ from ...protocol.ids import TestId, module_of
 from ...protocol.messages import CollectionError, Order, bounded
 from ..compat.pytest_internals import (
     before_each_hook,
-    excuse_tests_of_broken_modules,
+    excuse_arguments,
     has_wide_parameters,
     is_given_wide_parameters,
     marker_test,
@@ -179,10 +179,16 @@ class Collection:
         # While the session resolves its arguments, it opens the files that were named with `::`.
         if isinstance(collector, pytest.Session):
             self._deferring = not self.has_all_tests
-            excuse_tests_of_broken_modules(collector)
+            excuse_arguments(collector, self._is_within_an_error)
         if not report.passed:
             self._errors.append(self._error(collector, report))
         return report
+
+    def _is_within_an_error(self, argument: str) -> bool:
+        """Whether a named test's folder, module or class failed or skipped as it was collected."""
+        path, name = TestId.parse(argument)
+        holders = TestId(self.module_of(Path(path)), name).holders()
+        return any(error["id"] in holders for error in self._errors)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:

@@ -100,9 +100,9 @@ def tests_in(session: pytest.Session, file: pytest.File) -> list[pytest.Item]:
     return list(session.genitems(file))
 
 
-def excuse_tests_of_broken_modules(session: pytest.Session) -> None:
-    """Go on although a named test's module failed or skipped. pytest would run no test at all."""
-    session._notfound = [(name, searched) for name, searched in session._notfound if searched]
+def excuse_arguments(session: pytest.Session, is_excused: Callable[[str], bool]) -> None:
+    """Go on although some arguments matched no test. pytest would then run no test at all."""
+    session._notfound = [entry for entry in session._notfound if not is_excused(entry[0])]
 
 
 def has_wide_parameters(session: pytest.Session) -> bool:

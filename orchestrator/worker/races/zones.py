@@ -53,8 +53,9 @@ class Zones:
             return "suite"
         if package in _TOOLS:
             return None
-        is_offered = not {"test", "testing"}.isdisjoint(module.split(".")[1:])  # as numpy.testing
-        if not (is_offered or self._folders.isdisjoint(path.parents)):
+        # A subpackage such as numpy.testing may be there for the library's users.
+        offered = () if package in _FOLDERS else set(module.split(".")[1:]) - {"tests"}
+        if any(folder in self._folders and folder.name not in offered for folder in path.parents):
             return "suite"
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
         is_foreign = is_installed and self._own_packages and package not in self._own_packages

@@ -29,6 +29,15 @@ def _claim_number(identity: Identity) -> int:
     return identity["index"]  # unique in its own run, at least
 
 
+def _is_in_a_conftest() -> bool:
+    """Whether this thread is importing a conftest file."""
+    calls = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        (call.co_name, os.path.basename(call.co_filename)) == ("<module>", "conftest.py")
+        for call in calls
+    )
+
+
 class WorkerIdentity:
     """xdist's variables, and `workerinput` and `workeroutput` on the config."""
 
@@ -39,7 +48,7 @@ class WorkerIdentity:
         self._attributes: dict[str, Any] = {}  # the config's, once there is one
         self._is_shown = self._has_variables = self._has_attributes = True
         self._is_writing = self.was_asked_for = False
-        self.files_that_asked: set[str] = set()  # whether this is a worker, as they were imported
+        self.has_asking_conftest = False  # one named the variable as it was imported
         self._show(True)
 
     def attach(self, config: pytest.Config) -> None:
@@ -75,17 +84,15 @@ class WorkerIdentity:
 
     @contextlib.contextmanager
     def watching_variable(self) -> Iterator[None]:
-        """Note whether code asks the environment if it is in a worker, and which files do."""
+        """Note whether code asks the environment if it is in a worker."""
         environ: Any = os.environ
         encode = environ.encodekey
 
         def encode_and_note(name: str) -> object:
             if name == xdist.WORKER_VARIABLE and not self._is_writing:
                 self.was_asked_for = True
-                calls = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2))]
-                if calls[0].co_name in ("get", "__contains__"):  # and not a copy of all variables
-                    imports = [code.co_filename for code in calls if code.co_name == "<module>"]
-                    self.files_that_asked.update(imports[:1])
+                # A name in code is interned. One that comes from copying all variables is not.
+                self.has_asking_conftest |= name is xdist.WORKER_VARIABLE and _is_in_a_conftest()
             return encode(name)
 
         environ.encodekey = encode_and_note

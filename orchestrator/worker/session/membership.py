@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 import pluggy
 import pytest
 
-from ..compat import pytest_internals
+from ..compat import pytest_internals, xdist
 from ..link import Link
 from ..registering import HooksOf
 from . import feed, known_plugins
@@ -93,12 +93,18 @@ class Membership:
         known = known_plugins.row_of(hook)
         return known.plain if known else not self._needs.expects_workers(config, hook)
 
+    @property
+    def _lacks_a_controller(self) -> bool:
+        """Whether a conftest may keep work from workers, which no process would then do."""
+        is_met = self._has_joined or self._needs.lead or self._needs.plain_hook
+        return self._identity.has_asking_conftest and not (is_met or self._is_started)
+
     def review(self, config: pytest.Config) -> None:
         """Meet the needs of the plugins and conftest files that are loaded by now."""
         self._needs.review(config)
-        # Such a conftest may keep work for xdist's controller, which no worker would then do.
-        if not self._identity.files_that_asked.isdisjoint(pytest_internals.conftests_of(config)):
-            self._needs.lead |= not self._needs.plain_hook
+        if self._lacks_a_controller and self._link.config["session_hooks"] == "xdist":
+            self._join()
+            self._link.give_way("it started before the lead")
         self._meet_needs(config, may_restart=True)
         for name in (*_PLAIN_HOOKS, "pytest_runtest_protocol"):
             for hook in getattr(config.hook, name).get_hookimpls():
@@ -132,6 +138,11 @@ class Membership:
 
     def finish_start_up(self) -> None:
         self._start_up.close()
+        if self._lacks_a_controller:
+            self._link.notice(
+                f"a conftest.py reads {xdist.WORKER_VARIABLE} as it is imported, and only workers "
+                'import it; if it leaves work to the controller, set session-hooks = "xdist"'
+            )
         self._is_started = True
         self._may_stay()
         # In a plain pytest, only the known plugins of a lead need the attributes.
