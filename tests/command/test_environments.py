@@ -312,3 +312,30 @@ def test_a_backend_ends_with_a_run_that_is_stopped(own_project, tmp_path):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             backend.kill()
+
+
+@posix_only
+def test_a_backend_in_the_users_tree_may_restore_their_files_after_a_stop(own_project):
+    project = own_project
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    project.write("pyproject.toml", f'{system}[project]\nname = "mine"\nversion = "1"')
+    version = project.write("version.txt", "as written")
+    project.write(
+        "backend.py",
+        """
+        import os, pathlib, time
+        def build_editable(*args, **options):
+            pathlib.Path("version.txt").write_text("filled in")
+            while not os.path.exists("go"): time.sleep(0.05)
+            pathlib.Path("version.txt").write_text("as written")
+        """,
+    )
+    project.matrix('package = "editable"')
+    run, out = project.start()
+    try:
+        wait_for(lambda: version.read_text() == "filled in")
+        run.terminate()
+        project.finish(run, out)
+    finally:
+        project.write("go")
+    wait_for(lambda: version.read_text() == "as written", 20)

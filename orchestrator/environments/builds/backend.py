@@ -165,7 +165,9 @@ class Backend:
             files.write_json(folder / _READY, ready)
 
     def _variables(self, flags: str) -> dict[str, str]:
-        environ = self._spec.recipe.build_environ(self._tools.environ)
+        # The run kills what has its mark. A backend in the user's tree may have files to restore.
+        inherited = os.environ if self.local.editable else self._tools.environ
+        environ = self._spec.recipe.build_environ(inherited)
         environ |= self._spec.uv.for_package("extra-build-variables", self._name) or {}
         if not self.local.editable:
             environ = {name: environ[name] for name in environ if name not in git.OWN_VARIABLES}
