@@ -182,7 +182,9 @@ def _join_fields(whole: Any, parts: Sequence[Any], lists: tuple[str, ...]) -> No
 
 def _joined(parts: list[Cell], expected: Expected | None) -> Cell:
     """Join what several jobs recorded of one cell. `parts` are in the order of their starts."""
-    cell = cast(Cell, {key: value for part in parts for key, value in part.items()})
+    # A failure is repeated with the cell's arguments and seeds, so a job that failed gives them.
+    failed_last = sorted(parts, key=lambda part: part["verdict"] == "failed")
+    cell = cast(Cell, {key: value for part in failed_last for key, value in part.items()})
     _join_fields(cell, parts, _CELL_LISTS)
     if builds := dict(build for part in parts for build in part.get("builds", {}).items()):
         cell["builds"] = builds

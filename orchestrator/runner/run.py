@@ -182,7 +182,7 @@ def _description(job: Job, options: Options, spec: EnvironmentSpec | CannotRun) 
     if options.shard:
         index, count = options.shard
         description["shards"] = [{"index": index, "count": count, "split": ""}]
-    if job.only is not None:
+    if job.only is not None or options.install_only:  # so in a merge it stands for no other job
         description["narrowed"] = True
     return description
 

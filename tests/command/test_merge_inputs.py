@@ -104,3 +104,16 @@ def test_a_zip_that_is_damaged_anywhere_gets_a_message(project, merge, method):
         assert code == 0 or (code == 2 and "error: job.zip" in output), output
         refused += "the zip is damaged" in output
     assert refused > 20
+
+
+def test_a_job_that_ran_less_neither_hides_a_failure_nor_changes_its_command(project):
+    project.matrix()
+    project.write("test_a.py", "def test_bad(): assert 0")
+    project.write("test_b.py", "def test_ok(): pass")
+    red, installed = project.run().out, project.run("--install-only").out
+    some, half = project.run("--", "-k", "test_ok").out, project.run("--shard=2/2").expect(0).out
+    merged = project.reporting("merge", red, installed, some).expect(1)
+    assert merged.outcomes == {"test_bad": "failed", "test_ok": "passed"}
+    assert not merged.cell.get("pytest_args")
+    assert "shard 1/2" in project.reporting("merge", installed, half).expect(1).problems
+    project.reporting("merge", installed).expect(1)
