@@ -51,10 +51,10 @@ class DeviceMemory(NamedTuple):
         """What has been allocated and not freed, leaving out what allocators merely cache."""
         taken = self.used - earlier.used
         if self.free is not None and earlier.free is not None and self.devices == earlier.devices:
-            taken += max(0, earlier._free_or_reserved() - self._free_or_reserved())
+            taken += max(0, earlier.free_or_reserved() - self.free_or_reserved())
         return taken
 
-    def _free_or_reserved(self) -> int:
+    def free_or_reserved(self) -> int:
         return (self.free or 0) + self.reserved + self.in_pools
 
 
