@@ -159,6 +159,7 @@ def test_two_workflows_that_one_run_calls_keep_apart(project, inner, wheel):
     assert_red_with_a_lost_job(merged_cells(red))
 
 
+@pytest.mark.exhaustive
 def test_gitlab_is_green_despite_an_allowed_failure(project, inner, wheel):
     child = inner.cli("ci", "gitlab", "--where", GREEN, "--install", wheel).expect(0).stdout
     run = GitLabLocal(project, child, install="a-variable-that-must-lose", folder=inner.root.name)

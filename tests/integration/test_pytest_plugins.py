@@ -4,7 +4,7 @@ import csv
 import json
 
 import pytest
-from harness import CELL, PASSING
+from harness import CELL, PASSING, exhaustive
 from their_plugins import as_if_slow
 
 PACKAGES = ["allure-pytest", "inline-snapshot", "pyfakefs", "snapshottest>=1.0.0a1", "syrupy"]
@@ -44,7 +44,7 @@ def contents(project, pattern):
     return {path.name: path.read_text() for path in project.root.glob(pattern)}
 
 
-@pytest.mark.parametrize("xdist", [[], ["xdist"]], ids=["alone", "with-xdist"])
+@pytest.mark.parametrize("xdist", [[], exhaustive(["xdist"])], ids=["alone", "with-xdist"])
 def test_syrupy_deletes_only_what_no_test_of_the_whole_suite_uses(project, xdist):
     use(project, ["syrupy", *xdist], TWO_GROUPS)
     body = "def test_{0}(snapshot): assert snapshot == '{0}'\n".format

@@ -155,10 +155,11 @@ class Generator:
 @pytest.mark.parametrize(
     ("python", "version", "iterations", "seeds"),
     [
-        (FREE_THREADED, "9", 1, range(40)),
+        (FREE_THREADED, "9", 1, range(20)),
         (PYTHON, "8.4", 2, [*range(40, 53), 268, 321]),
         exhaustive(FREE_THREADED, "8.4", 2, range(200, 280)),
         exhaustive(PYTHON, "9", 1, range(300, 380)),
+        exhaustive(FREE_THREADED, "9", 1, range(20, 40)),
     ],
 )
 def test_the_outcomes_are_those_of_plain_pytest(project, python, version, iterations, seeds):

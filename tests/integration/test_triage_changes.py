@@ -58,6 +58,7 @@ def test_hundreds_of_failures_become_one_fixture_and_one_setting(project):
     assert sum(test["threads"] == 4 for test in tests) == 8 * 30 + 1
 
 
+@pytest.mark.exhaustive
 def test_the_check_adds_a_race_that_hid_in_the_first_run(project):
     project.matrix(python=FREE_THREADED)
     project.write("conftest.py", RUNNER)

@@ -18,6 +18,7 @@ SHORT = [
     "--deselect=tests/command/test_windows.py::test_the_bootstrap_script",
     "--deselect=tests/command/test_windows.py::test_a_moved_base_interpreter",
     "--deselect=tests/command/test_windows.py::test_a_missing_interpreter",
+    "--deselect=tests/command/test_windows.py::test_dependencies_and_reports_on_another_drive",
 ]
 
 
