@@ -1,9 +1,10 @@
 import re
+import shlex
 
 import pytest
 from harness import REPOSITORY
 
-from orchestrator.cli.main import COMMANDS, command_parser
+from orchestrator.cli.main import COMMANDS, command_parser, split_at_dashes
 from orchestrator.matrix.keys import MATRIX_FILE, SELECTORS
 from orchestrator.matrix.project import load_project
 from orchestrator.runner.run import RECORDED_VARIABLES
@@ -13,6 +14,7 @@ PAGES = {
     for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")))
 }
 EVERYTHING = "\n".join(PAGES.values())
+SHOWN = set(re.findall(r"(?m)^\$ orchestrator (.*)", EVERYTHING.replace("\\\n", " ")))
 
 
 def anchors(text):
@@ -39,6 +41,13 @@ def test_each_example_is_a_valid_matrix(tmp_path, example):
     axes = '[axes]\npython = "3.14t"\ncuda = "13"' * (not has_cells)
     (tmp_path / "matrices/m.toml").write_text(f'extends = "_example.toml"\n{axes}')
     assert load_project(tmp_path).cells
+
+
+@pytest.mark.parametrize("line", sorted(SHOWN))
+def test_each_command_shown_takes_its_options(line):
+    name, *words = shlex.split(re.split(r" [|>] ", line)[0], comments=True)
+    ours, _ = split_at_dashes(words)
+    assert command_parser(name).parse_known_intermixed_args(ours)[1] == []
 
 
 def test_every_key_option_and_recorded_variable_is_documented():
