@@ -53,8 +53,8 @@ def upstream(session):
             pins = [pin for pin in installed.split() if pin.partition("==")[0] in UPSTREAM]
             overrides.write_text("\n".join(pins))
             session.log(" ".join(pins))
-        pinning = "8.4"  # the tests that ask for an older pytest
-        session.run(*PYTEST, "-m", "", "-k", f"not ({pinning})", *session.posargs)
+        # Variants for pytest 8.4 have that number in their ids.
+        session.run(*PYTEST, "-m", "not older_tools", "-k", "not 8.4", *session.posargs)
 
 
 @nox.session(default=False)

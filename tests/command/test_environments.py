@@ -164,6 +164,7 @@ def test_the_bindings_are_installed_and_checked(project):
     assert "in a CUDA 13 cell" in project.run().expect(1).problems
 
 
+@pytest.mark.older_tools
 def test_only_a_cell_with_copies_is_held_to_our_pytest_run_parallel(project):
     project.matrix('deps = "pytest-run-parallel==0.7.1"\nthreads = 1')
     project.write("test_a.py", PASSING)

@@ -80,6 +80,7 @@ def test_what_the_cell_adds_goes_into_a_layer_and_the_rest_stays_below(project, 
 
 
 @pytest.mark.exhaustive
+@pytest.mark.older_tools
 def test_an_old_pytest_is_replaced_above_and_a_change_below_is_noticed(project, tmp_path):
     old = venv(tmp_path / "old", "pytest==7.4.4", "six==1.15.0")
     use(project, old / BIN / ("python.exe" if WINDOWS else "python"))

@@ -253,6 +253,7 @@ def test_no_copy_begins_an_iteration_before_all_have_ended_the_last(project):
 
 
 @pytest.mark.parametrize("version", ["0.4.4", "0.7.1"])
+@pytest.mark.older_tools
 def test_one_thread_does_with_an_older_pytest_run_parallel(project, tmp_path, version):
     older = tmp_path / "older"
     install = [uv_path(), "pip", "install", "--python", sys.executable, "--no-deps", "--target"]

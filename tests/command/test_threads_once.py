@@ -414,6 +414,7 @@ def test_no_copys_failure_is_lost_and_none_is_made_up(project, python):
 
 
 @posix_only
+@pytest.mark.older_tools
 def test_a_forked_test_has_its_copies_on_record_and_coverage_follows_them(project):
     project.matrix(f'{PER_THREAD}threads = 4\ndeps = ["pytest-forked", "pytest-cov", "pytest<9"]')
     project.write(".coveragerc", "[run]\nconcurrency = multiprocessing\n[report]\nfail_under = 100")
