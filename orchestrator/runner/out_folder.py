@@ -29,7 +29,7 @@ def claim_folder(root: Path, out: Path | None) -> Path:
     return folder
 
 
-def _is_our_journal(path: Path) -> bool:
+def is_our_journal(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             first = json.loads(file.readline(1000))
@@ -42,7 +42,7 @@ def _clear_earlier_run(folder: Path) -> None:
     if files.is_in_use(folder):
         raise UsageError(f"--out {folder}: another run is writing there; name another folder")
     workers, journal = folder / WORKERS, folder / JOURNAL
-    if not _is_our_journal(journal):
+    if not is_our_journal(journal):
         if workers.is_file() or any(workers.glob("*")):
             raise UsageError(f"--out {folder}: holds a {WORKERS}/ that no run made; name another")
         if journal.exists() and journal.stat().st_size:

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from harness import FREE_THREADED, PASSING, PYTHON, WINDOWS, posix_only
+from packages import pyproject
 
 from orchestrator.environments.uv.tools import uv_path
 
@@ -127,6 +128,26 @@ def test_the_environments_own_copy_of_the_package_never_passes_for_the_cells(pro
     assert "the environment has its own demo" in project.run().expect(3).problems
     use(project, stale, 'package = "wheel"')
     assert project.run().expect(1).outcomes == {"test_a": "failed"}
+
+
+def test_the_source_folder_of_a_replaced_editable_install_is_out_of_sight(project, tmp_path):
+    project.write("pyproject.toml", pyproject("demo"))
+    project.write("src/demo.py")
+    project.write("src/not_in_the_wheel.py")
+    project.write("tests/test_a.py", "def test_a(): import demo, not_in_the_wheel")
+    use(
+        project,
+        venv(tmp_path / "below", "pytest", f"--editable={project.root}"),
+        "package = 'wheel'",
+    )
+    assert "not_in_the_wheel" in project.run().expect(1).tests["test_a"]["message"]
+
+
+@pytest.mark.exhaustive
+def test_a_newer_release_in_a_layer_may_lack_a_module_of_the_old(project, tmp_path):
+    use(project, venv(tmp_path / "below", "pytest", "setuptools<80"), 'deps = ["setuptools>=82"]')
+    project.write("test_a.py", PASSING)
+    assert "setuptools" in project.run().expect(0).cell["layer"]
 
 
 @pytest.mark.exhaustive

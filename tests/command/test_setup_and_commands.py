@@ -1,5 +1,7 @@
 """`[[setup]]` commands and `command` groups."""
 
+import os
+
 import psutil
 import pytest
 from harness import CELL, PASSING, posix_only, wait_for
@@ -168,3 +170,26 @@ def test_setup_cannot_replace_a_version_that_the_matrix_names(project):
     assert "after setup, the cell asks for six==1.16.0" in project.run().expect(1).problems
     project.matrix(f'deps = ["six"]\nconstraints = ["six<1.17"]\n{setup}')
     assert project.run().expect(0).cell["packages"]["six"] == "1.17.0"
+
+
+@posix_only
+def test_setup_runs_again_for_a_variable_in_a_package_or_an_output_of_the_same_date(project):
+    project.matrix('setup = [{ run = ["python", "-Bm", "tools.make"], inputs = ["tools"] }]')
+    project.write("tools/__init__.py")
+    project.write("tools/make.py", "import os\nopen('made', 'w').write(os.environ['LEVEL'])")
+    project.write("test_a.py", "def test_a(): assert open('made').read() == '2'")
+    project.run(env={"LEVEL": "1"}).expect(1)
+    project.run(env={"LEVEL": "2"}).expect(0)
+    made = project.root / "made"
+    date = made.stat().st_mtime_ns
+    made.write_text("3")
+    os.utime(made, ns=(date, date))
+    project.run(env={"LEVEL": "2"}).expect(0)
+
+
+def test_the_runs_own_files_are_no_output_of_setup(project):
+    project.matrix('setup = [{ run = ["python", "-V"], inputs = ["test_a.py"] }]')
+    project.write("test_a.py", PASSING)
+    for out in (project.root / "first", project.root / "second"):
+        result = project.cli("run", "--out", out, out=out).expect(0)
+        assert result.cell["setup"][0]["outcome"] == "passed"

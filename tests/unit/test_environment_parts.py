@@ -13,7 +13,7 @@ from orchestrator import files
 from orchestrator.cli.main import main
 from orchestrator.environments.builds.trees import Tree, differences
 from orchestrator.environments.locks.pylock import lock_path, why_stale
-from orchestrator.environments.spec import layout
+from orchestrator.environments.spec import layout, variables
 from orchestrator.environments.spec.recipe import recipe_for
 from orchestrator.environments.spec.urls import without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings, what_forbids_downloads
@@ -288,3 +288,16 @@ def test_bytecode_is_compiled_unless_the_user_says_no(tmp_path, setting, variabl
     (tmp_path / "uv.toml").write_text(setting and f"compile-bytecode = {setting}")
     settings = UvSettings.read(tmp_path, {"UV_COMPILE_BYTECODE": variable})
     assert settings.refuses_bytecode == is_refused
+
+
+def test_a_build_script_inside_a_package_names_variables_and_other_modules_do_not(tmp_path):
+    texts = {
+        "setup.py": 'setup(cffi_modules=["src/app/_build.py:ffi"])',
+        "src/app/__init__.py": "",
+        "src/app/_build.py": 'os.getenv("FOR_THE_BUILD")',
+        "src/app/cli.py": 'os.getenv("AT_RUN_TIME")',
+    }
+    (tmp_path / "src/app").mkdir(parents=True)
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    assert variables.named_by_a_build(tmp_path, texts) == ["FOR_THE_BUILD"]

@@ -135,7 +135,7 @@ class Builder:
             self._mention_a_large_copy(tree)
             generated = InTree.read(local.path, self._root).outputs
             place, stamps = tree.copy(folder / "copy", generated)
-        named = variables.named_in(place, stamps or tree.files)
+        named = variables.named_by_a_build(place, stamps or tree.files)
         values = variables.of_a_build(self._spec.uv.environ, named)
         build = Build(
             folder=folder / f"wheel-{os.urandom(4).hex()}",

@@ -16,6 +16,7 @@ from orchestrator import files
 from orchestrator.environments.spec import layout, sources, workspace
 from orchestrator.environments.spec.fingerprints import spec_of
 from orchestrator.environments.spec.recipe import Local, Recipe, locate
+from orchestrator.environments.spec.requirement_files import written_lines
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings, deciding_in
 from orchestrator.environments.spec.workspace import name_of, uv_table, workspace_of
@@ -81,9 +82,19 @@ def _inputs(recipe: Recipe, root: Path) -> str:
         read_pyproject(root / file)["dependency-groups"] for file, _ in recipe.dependency_groups
     ]
     needs = [_declared_needs(local) for local in recipe.all_local]
-    # A value from {env:NAME} can change a version. In a URL it is a token, which may rotate.
+    # A value from {env:NAME} can change a version. `_variable_inputs` has those in URLs.
     wanted = [text for text in (*recipe.specifiers, *recipe.constraints) if "/" not in text]
     return sources.digest([sorted(wanted), recipe.file_texts, groups, needs])
+
+
+def _variable_inputs(recipe: Recipe, root: Path) -> str:
+    """Return a digest of the requirements in which a variable may pick a URL."""
+    written = {line for _, text in recipe.file_texts for line in written_lines(text)}
+    texts = [text for text in (*recipe.specifiers, *recipe.constraints) if "://" in text]
+    texts += [line for line in recipe.lines_in_files if line not in written and line[0] != "-"]
+    # A token may rotate, and each clone has another root.
+    kept = (without_credentials(text).replace(root.as_uri(), "") for text in texts)
+    return sources.digest(sorted(text.replace(root.as_posix(), "") for text in kept))
 
 
 def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:
@@ -160,6 +171,8 @@ def why_stale(cell: Cell, recipe: Recipe, root: Path) -> str | None:
     digests = lock.get("tool", {}).get(_TOOL, {})
     if digests.get("inputs") != _inputs(recipe, root):
         return f"{name} is stale: a dependency, a requirement file or a pyproject.toml changed"
+    if digests.get("variables") not in (None, _variable_inputs(recipe, root)):
+        return f"{name} is stale: a variable gives a dependency another URL"
     if "project" not in digests:
         if _takes_a_member_from_an_index(recipe, root, lock):
             return f"{name} is stale: it takes a workspace member or a source from an index"
@@ -250,6 +263,7 @@ def write_lock(cell: Cell, recipe: Recipe, path: Path, tools: Tools, upgrade: bo
         file.write(_fit_to_commit(tomlkit.dumps(lock), cell, path, tools.root).rstrip())
         file.write(f'\n\n[tool.{_TOOL}]\ninputs = "{_inputs(recipe, tools.root)}"\n')
         file.write(f'project = "{_project_inputs(recipe, tools.root, lock, path)}"\n')
+        file.write(f'variables = "{_variable_inputs(recipe, tools.root)}"\n')
         settings = {key: cell.settings[key] for key in _BUILD_KEYS if cell.settings.get(key)}
         if settings:
             text = tomlkit.dumps({"tool": {_TOOL: {"settings": settings}}})

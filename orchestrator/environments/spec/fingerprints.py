@@ -13,7 +13,7 @@ from typing import NamedTuple
 from orchestrator import files
 from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.recipe import Recipe, locate
-from orchestrator.environments.spec.requirement_files import read_nested
+from orchestrator.environments.spec.requirement_files import expanded, read_nested
 from orchestrator.environments.spec.urls import is_url, path_of_url
 from orchestrator.environments.spec.uv_settings import UvSettings
 from orchestrator.environments.spec.workspace import members_of
@@ -66,7 +66,7 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
         "the platform": [sys.platform, machine],
         "the indexes": [[*recipe.indexes, *recipe.indexes_in_files], recipe.wheel_folder],
         "uv's settings": uv.deciding,
-        **named_by_uv,
+        **{name: expanded(text) for name, text in named_by_uv.items()},
     }
     parts: dict[str, object] = {
         "the Python version": [recipe.python, bool(recipe.interpreter)],
@@ -79,7 +79,7 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
         "build-ignore": sorted(recipe.build_ignore),
         **settings,
         **tools,
-        **dict(recipe.file_texts),
+        **{name: expanded(text) for name, text in recipe.file_texts},
     }
     for file, name in recipe.dependency_groups:
         pyproject = read_pyproject(root / file)

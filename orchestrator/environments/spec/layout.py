@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from orchestrator import files
 from orchestrator.environments.spec.recipe import Local, normal_name
-from orchestrator.environments.spec.sources import digest, file_digest
+from orchestrator.environments.spec.sources import digest, file_digest, written_at
 from orchestrator.environments.spec.urls import path_of_url
 from orchestrator.errors import CannotRun
 
@@ -104,9 +104,13 @@ def site_packages(folder: Path) -> list[Path]:
 
 
 def info_folders(folder: Path) -> list[str]:
-    """Return the name of each .dist-info folder, which holds a package's name and version."""
-    entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
-    return sorted(entry for entry in entries if entry.endswith(".dist-info"))
+    """Return a line for each package, which changes if it is installed again at any version."""
+    lines = []
+    for site in site_packages(folder):
+        for name in filter(lambda name: name.endswith(".dist-info"), os.listdir(site)):
+            size, date, _ = written_at(f"{site}/{name}/RECORD") or (0, 0, 0)
+            lines.append(f"{name} {size} {date // 10**9}")  # an archive may keep only seconds
+    return sorted(lines)
 
 
 def contents_digest(folder: Path) -> str:

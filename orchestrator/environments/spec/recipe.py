@@ -71,7 +71,7 @@ class Recipe(NamedTuple):
     refresh_all: bool = False  # --refresh
     no_build: bool = False  # --no-build
     below: Existing | None = None  # the user's environment, above which this one is a layer
-    setup_of: str = ""  # the cell's id, if its `[[setup]]` may change the environment
+    setup_of: str = ""  # the cell's id and its `[[setup]]`, which may change the environment
 
     @property
     def lines_in_files(self) -> list[str]:
@@ -235,7 +235,7 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         prerelease=install.prerelease,
         refresh=install.refresh,
         below=below,
-        setup_of=cell.id if cell.setup else "",
+        setup_of=f"{cell.id} {cell.setup}" if cell.setup else "",
     )
     if not install.lock:
         return recipe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -23,7 +24,17 @@ def requirement_name(requirement: str) -> str:
     return normal_name(re.split(r"[^\w.-]", requirement.strip())[0])
 
 
+def expanded(text: str) -> str:
+    """Replace each `${NAME}` whose variable is set, as pip and uv do in a requirement file."""
+    return re.sub(r"\$\{([A-Z\d_]+)\}", lambda found: os.environ.get(found[1], found[0]), text)
+
+
 def lines_of(text: str) -> list[str]:
+    """Return a file's lines as the installer reads them."""
+    return list(map(expanded, written_lines(text)))
+
+
+def written_lines(text: str) -> list[str]:
     """Return a file's lines, with continued ones joined and without comments or blanks."""
     joined = text.replace("\\\n", "").split("\n")
     return [kept for line in joined if (kept := re.sub(r"(^|\s)#.*", "", line).strip())]

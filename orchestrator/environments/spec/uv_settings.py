@@ -125,6 +125,11 @@ class UvSettings(NamedTuple):
         return [variables, *filter(None, map(deciding_in, self.tables))]
 
     @property
+    def overrules_requirements(self) -> bool:
+        keys = ("override-dependencies", "exclude-dependencies", "dependency-metadata")
+        return any(map(self.get, keys)) or any(map(self.environ.get, ("UV_OVERRIDE", "UV_EXCLUDE")))
+
+    @property
     def requirement_files(self) -> list[Path]:
         """The files of constraints and overrides that variables name."""
         words = (word for name in _NAMING_FILES for word in self.environ.get(name, "").split())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from orchestrator.environments.spec.sources import digest
@@ -29,26 +29,30 @@ _NAMED = (
 )
 
 
-def named_in(tree: Path, names: Collection[str]) -> list[str]:
-    """Return each word of a tree's build scripts that may be the name of a variable.
+def _scripts(tree: Path, names: Iterable[str]) -> str:
+    paths = (tree / name for name in names if re.fullmatch(_SCRIPT, name))
+    return "".join(path.read_text("utf-8", "replace") for path in paths if path.is_file())
 
-    `names` are the tree's files. A package's modules are scripts only if another script imports it.
-    """
+
+def named_in(tree: Path, names: Iterable[str]) -> list[str]:
+    """Return each word that may be the name of a variable, in the scripts among these files."""
+    found = re.finditer(_NAMED, _scripts(tree, names))
+    return sorted({match[match.lastindex or 0] for match in found})
+
+
+def named_by_a_build(tree: Path, names: Collection[str]) -> list[str]:
+    """Like `named_in`, but a module in a package counts only if a script imports or names it."""
     packages = {name.rpartition("/")[0] for name in names if name.endswith("/__init__.py")}
-    by_package: dict[str, list[str]] = {}
+    package_of = {}
     for name in filter(re.compile(_SCRIPT).fullmatch, names):
         folders = reversed(PurePosixPath(name).parents if name.endswith(".py") else ())
-        top = next((folder.name for folder in folders if str(folder) in packages), "")
-        by_package.setdefault(top, []).append(name)
-
-    def text_of(package: str) -> str:
-        paths = (tree / name for name in by_package.get(package, ()))
-        return "".join(path.read_text("utf-8", "replace") for path in paths if path.is_file())
-
-    scripts = text_of("")
-    imported = re.findall(r"""(?:from|import|build-backend\s*=)\s+["']?(\w+)""", scripts)
-    found = re.finditer(_NAMED, "".join([scripts, *map(text_of, set(imported))]))
-    return sorted({match[match.lastindex or 0] for match in found})
+        package_of[name] = next((folder.name for folder in folders if str(folder) in packages), "")
+    text = _scripts(tree, (name for name, package in package_of.items() if not package))
+    imported = {"", *re.findall(r"""(?:from|import|build-backend\s*=)\s+["']?(\w+)""", text)}
+    paths = tuple(re.findall(r"\w+/\w+\.py\b", text))
+    return named_in(
+        tree, (name for name in package_of if package_of[name] in imported or name.endswith(paths))
+    )
 
 
 def of_a_build(environ: Mapping[str, str], named: Collection[str]) -> dict[str, str]:

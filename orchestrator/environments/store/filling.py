@@ -19,7 +19,7 @@ from orchestrator.environments.spec.layout import Distribution
 from orchestrator.environments.spec.recipe import Local, Recipe, normal_name
 from orchestrator.environments.spec.urls import url_of_origin, without_credentials
 from orchestrator.environments.spec.wheel_tags import best_wheels
-from orchestrator.environments.store.checking import check_requirements
+from orchestrator.environments.store.checking import check_lock, check_requirements
 from orchestrator.environments.store.manifest import Manifest
 from orchestrator.environments.uv import bytecode, interpreters, layer, toolkit
 from orchestrator.environments.uv.installer import Installer
@@ -72,11 +72,10 @@ class Filler:
         """Replace the stale local packages, and those of `refresh`. The rest stays if it can."""
         builder = Builder(self._installer, old.base, self._attempts)
         fetched = self._refreshed | (old.archives.keys() & stale)
-        trees = {dist.name: dist.local for dist in self._installed() if dist.local and dist.is_tree}
-        has_outlines = any(tree.path.is_relative_to(self._folder) for tree in trees.values())
-        if fetched or has_outlines:  # which an update that failed may have left
+        if fetched:
             self._fill(builder, fetched, is_new=False)
         else:
+            trees = {dist.name: dist.local for dist in self._installed() if dist.local}
             for name, (_, folder) in old.trees.items():
                 if name not in stale and (build := Build.read(Path(folder))):
                     self._builds[name] = build
@@ -145,13 +144,19 @@ class Filler:
     def _install_trees(self, builder: Builder, trees: dict[str, Local]) -> None:
         """Build each tree and install its wheel. Those that need the others go last."""
         known, self._builds = self._builds, {}
+        by_real_name = {}
         for name in sorted(trees, key=builder.needs_the_cell):
             build = None if builder.needs_the_cell(name) else known.get(name)
             build = build or self._build(builder, trees[name], name)
             real_name = normal_name(build.wheel.name.partition("-")[0])
             if real_name not in known or known[real_name].folder != build.folder:
                 self._installer.install_wheel(build.wheel, real_name, trees[name])
-            self._builds[real_name] = build
+            self._builds[real_name], by_real_name[real_name] = build, trees[name]
+        # A file that has moved between two of them is removed with the old wheel that had it.
+        for dist in self._installed() if len(trees) > 1 else ():
+            build = self._builds.get(dist.name)
+            if build and not all((dist.info.parent / path).exists() for path in dist.paths):
+                self._installer.install_wheel(build.wheel, dist.name, by_real_name[dist.name])
 
     def _installed(self) -> Collection[Distribution]:
         return layout.distributions(self._folder).values()
@@ -186,6 +191,8 @@ class Filler:
         if not self._recipe.exact:  # a replay says what differs
             below = self._recipe.below.versions if self._recipe.below else {}
             check_requirements(self._recipe, self._root, self._folder, below | packages)
+        if self._recipe.lock and not self._spec.uv.overrules_requirements:
+            check_lock(self._recipe, self._folder, installed)
         notices = toolkit.differences(self._recipe, self._tools, packages)
         for name in sorted(self._refreshed - packages.keys()):
             notices.append(f"`refresh` names {name}, which this cell does not install")

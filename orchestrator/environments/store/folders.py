@@ -43,6 +43,10 @@ class Environment(NamedTuple):
             return Path(self.below.executable)
         return layout.python_in(self.folder)
 
+    def has_program(self, program: Path) -> bool:
+        below = [Path(self.below.scripts), Path(self.below.executable).parent] if self.below else []
+        return program.parent in (self.python.parent, *below)
+
     def activate(self, environ: Mapping[str, str]) -> dict[str, str]:
         active = self.below.activate(environ) if self.below else dict(environ)
         return layout.activated(self.folder, active, bool(self.below)) if self.is_needed else active
@@ -51,10 +55,6 @@ class Environment(NamedTuple):
 def original_of(folder: Path) -> Path:
     """Return the environment that `folder` is a copy of. A run builds a copy of one in use."""
     return folder.with_name(folder.name.partition(_COPY)[0])
-
-
-def _with_copies(folder: Path) -> list[Path]:
-    return [folder, *sorted(folder.parent.glob(f"{folder.name}{_COPY}*"))]
 
 
 def remove(folder: Path) -> bool:
@@ -120,6 +120,19 @@ class Store:
             self._uv_settings[key] = UvSettings.read(self.root, recipe.build_environ(os.environ))
         return spec_of(recipe, self._uv_settings[key], self.folder)
 
+    def _is_another_projects(self, folder: Path) -> bool:
+        """Whether it has local packages of another checkout, for which the same words stood."""
+        manifest = Manifest.read(folder)
+        if not (manifest and (manifest.trees or manifest.archives)) or manifest.damage(folder):
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            return (folder / layout.OWNER).read_bytes() != os.fsencode(self.root)
+        return False
+
+    def _with_copies(self, folder: Path) -> Iterator[Path]:
+        copies = sorted(folder.parent.glob(f"{folder.name}{_COPY}*"))
+        return itertools.filterfalse(self._is_another_projects, [folder, *copies])
+
     def _last_built(self, cell_id: str) -> Path:
         return files.state_folder(self.root, "built") / f"{cell_id}.json"
 
@@ -181,7 +194,7 @@ class Store:
         """Return the environment if it needs no build. The caller releases it after use."""
         if spec.recipe.below and spec.recipe.below.meets(spec.recipe, self.root):
             return Environment(spec.folder, {}, {}, {}, (), spec.recipe.below, is_needed=False)
-        for folder in _with_copies(spec.folder):
+        for folder in self._with_copies(spec.folder):
             manifest = Manifest.read(folder)
             if not manifest or self._why_refresh(spec, folder):
                 continue
@@ -218,7 +231,8 @@ class Store:
         from orchestrator.environments.uv.installer import Installer
 
         copies = (Path(f"{spec.folder}{_COPY}{number}") for number in itertools.count(2))
-        for folder in itertools.chain([spec.folder], copies):
+        folders = itertools.chain([spec.folder], copies)
+        for folder in itertools.filterfalse(self._is_another_projects, folders):
             old, reason = Manifest.read(folder), self._explain(spec, folder, cell_id)
             if _claim(folder):
                 break
@@ -259,6 +273,8 @@ class Store:
                 names += [f"the contents of {files.relative(path, self.root)}" for path in paths]
             return f"{' and '.join(names[:3])} changed"
         if folder != spec.folder and not folder.exists():
+            if self._is_another_projects(spec.folder):
+                return "it is new"
             return f"{self._explain(spec, spec.folder, cell_id)}, and another run uses it"
         reason = next(self._reasons(spec, folder), None)
         return reason or self._why_refresh(spec, folder) or "it changed"
@@ -267,9 +283,8 @@ class Store:
         """Return the cell's environment or else its last, however stale, for `--no-build`."""
         _, last = self._changed_inputs(spec, cell_id)
         for original in (spec.folder, last):
-            written = {
-                copy: sources.written_at(copy / layout.MANIFEST) for copy in _with_copies(original)
-            }
+            copies = self._with_copies(original)
+            written = {copy: sources.written_at(copy / layout.MANIFEST) for copy in copies}
             for folder in sorted(written, key=lambda copy: (written[copy] or ())[1:], reverse=True):
                 manifest = Manifest.read(folder)
                 if manifest and not manifest.damage(folder):

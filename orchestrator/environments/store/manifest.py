@@ -44,5 +44,5 @@ class Manifest(NamedTuple):
         if self.interpreter != layout.interpreter_stamp(folder, self.base):
             return "its interpreter has changed or it was moved"
         if self.info_folders != layout.info_folders(folder):
-            return "packages were added to it or removed"
+            return "packages were added to it, replaced or removed"
         return None

@@ -107,9 +107,12 @@ class Installer(NamedTuple):
     def install_for_a_build(self, requirements: Sequence[str], tree: Path) -> None:
         """Install a tree's build requirements as uv would: from its sources, newest first."""
         recipe, uv = self.spec.recipe, self.spec.uv
-        listing = outlines.of_requirements(requirements, tree, self.folder / "needs", recipe)
+        listing, local = outlines.of_requirements(requirements, tree, self.folder / "needs", recipe)
         command = ["pip", "install", f"--python={self.python}", *index_arguments(recipe)]
         command += ["--resolution=highest", f"--requirement={listing}", "--constraint=-"]
+        # uv's cache would give an old wheel of a folder whose pyproject.toml is the same.
+        anew = sorted(local - layout.distributions(self.folder).keys())
+        command += [f"--reinstall-package={name}" for name in anew]
         command += ["--refresh"] if recipe.refresh_all and not self.spec.is_offline else []
         command += ["--compile-bytecode"] if uv.environ.get("PYTHONDONTWRITEBYTECODE") else []
         if any(map(uv.get, _NOT_FOR_BUILDS)):

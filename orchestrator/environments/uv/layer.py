@@ -36,15 +36,30 @@ def _files_of(info: Path) -> list[Path]:
     return [Path(os.path.normpath(info.parent / name)) for name in names]
 
 
+def _entries_of(pth: Path) -> list[str]:
+    lines = pth.read_text("utf-8", "replace").splitlines()
+    return [os.path.normpath(pth.parent / line.rstrip()) for line in lines if line.strip()]
+
+
+def _modules_of(info: Path) -> set[str]:
+    """Return the names at the top of a package's files."""
+    inside = (path for path in _files_of(info) if path.is_relative_to(info.parent))
+    tops = (path.relative_to(info.parent).parts[0].partition(".")[0] for path in inside)
+    return set(filter(str.isidentifier, tops))
+
+
 def connect(folder: Path, below: Existing) -> None:
     """Let the layer's Python find what is below, but for the packages that the layer replaces."""
     replaced = below.packages.keys() & layout.distributions(folder).keys()
     # An editable install's .pth file may put its own finder before everything.
     theirs = {path for name in replaced for path in _files_of(below.packages[name].info)}
-    found = (path for site in below.sites for path in sorted(Path(site).glob("[!.]*.pth")))
+    found = [path for site in below.sites for path in sorted(Path(site).glob("[!.]*.pth"))]
     kept = [(str(path.parent), path.name) for path in found if path not in theirs]
+    # Or it names a source folder, which would fill in for what the layer's package lacks.
+    dropped = {entry for path in theirs.intersection(found) for entry in _entries_of(path)}
+    entries = [entry for entry in below.path if entry not in dropped]
     [site] = layout.site_packages(folder)
-    (site / f"{_MODULE}.py").write_text(_CONNECTING.format(below.path, kept), encoding="ascii")
+    (site / f"{_MODULE}.py").write_text(_CONNECTING.format(entries, kept), encoding="ascii")
     (site / f"zzz{_MODULE}.pth").write_text(f"import {_MODULE}\n")  # by its name, it is read last
 
 
@@ -84,13 +99,13 @@ def finish(folder: Path, below: Existing, tools: Tools) -> None:
     """Connect a filled layer, and check that its own packages are the ones that are imported."""
     connect(folder, below)
     _forward_scripts(folder, below)
-    replaced = below.packages.keys() & layout.distributions(folder).keys()
+    installed = layout.distributions(folder)
     variables = layout.activated(folder, below.activate(os.environ), is_layer=True)
-    for name in sorted(replaced):
+    for name in sorted(below.packages.keys() & installed.keys()):
         info = below.packages[name].info
-        hidden = {str(path) for path in _files_of(info) if path.is_relative_to(info.parent)}
-        tops = {Path(path).relative_to(info.parent).parts[0].partition(".")[0] for path in hidden}
-        modules = filter(str.isidentifier, tops)
+        hidden, modules = set(map(str, _files_of(info))), _modules_of(info)
+        if not installed[name].local:  # a release may have dropped a module; it is not under test
+            modules &= _modules_of(installed[name].info)
         command = [str(layout.python_in(folder)), "-Bc", _FIND_MODULES, *modules]
         origins = json.loads(tools.run(command, f"find {name}", env=variables).splitlines()[-1])
         if found := hidden.intersection(origins):

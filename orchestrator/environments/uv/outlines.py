@@ -99,11 +99,18 @@ def write_toml(path: Path, table: Table) -> Path:
     return path
 
 
-def of_requirements(requirements: Sequence[str], tree: Path, folder: Path, recipe: Recipe) -> Path:
-    """Write a pyproject.toml that asks for a tree's build requirements, from the tree's sources."""
+def of_requirements(
+    requirements: Sequence[str], tree: Path, folder: Path, recipe: Recipe
+) -> tuple[Path, set[str]]:
+    """Write a pyproject.toml that asks for a tree's build requirements, from the tree's sources.
+
+    Returns it, and the names of those that come from this machine.
+    """
     uv = _sources_and_indexes(tree, requirements, {}, recipe, lambda local, _: local.path)
     project = {"name": "build-requirements", "version": "0", "dependencies": list(requirements)}
-    return write_toml(folder / "pyproject.toml", {"project": project, "tool": {"uv": uv}})
+    local = {name for name, found in uv["sources"].items() if any("path" in s for s in found)}
+    local.update(requirement_name(text) for text in requirements if _AT_PATH.match(text))
+    return write_toml(folder / "pyproject.toml", {"project": project, "tool": {"uv": uv}}), local
 
 
 def _is_static(pyproject: Table) -> bool:
@@ -325,7 +332,13 @@ class Outlines:
 
     def under_test(self) -> list[str]:
         """Return a requirement for each local package that a lock leaves out."""
-        return [*map(self._line, self._recipe.all_local)]
+        recipe = self._recipe
+        in_files = (
+            line  # which may have a marker
+            for line in recipe.lines_in_files
+            if as_local(line.partition(";")[0].strip(), self._root) in recipe.local_in_files
+        )
+        return [*map(self._line, recipe.local), *map(self._requirement, in_files)]
 
     def in_real_terms(self, text: str) -> str:
         """Return a message of uv's with each tree in place of its outline."""

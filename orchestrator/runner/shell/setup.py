@@ -131,7 +131,8 @@ class SetupRunner:
                     continue
                 began, result["outcome"] = time.monotonic(), "failed"
                 stamp = stamps.watch(index)
-                why = self._run_step(f"setup-{self._turns}-{index + 1}", step, env, result)
+                name = f"setup-{self._turns}-{index + 1}"
+                why = self._run_step(name, step, env, environment, result)
                 result["seconds"] = round(time.monotonic() - began, 3)
                 if why:
                     return f"setup failed: {files.shell_words(step.run)}: {why}"
@@ -142,15 +143,23 @@ class SetupRunner:
         return None
 
     def _run_step(
-        self, name: str, step: SetupStep, env: dict[str, str], result: SetupResult
+        self,
+        name: str,
+        step: SetupStep,
+        env: dict[str, str],
+        environment: Environment,
+        result: SetupResult,
     ) -> str | None:
         """Run one command, put its output into `result`, and say why it failed, if it did."""
         root, system, logs = self._context.root, self._context.system, self._context.logs
-        command, log = worker_config.located(step.run, env), logs.log(name)
-        launch = Launch(name, command, root / step.cwd, env, is_worker=False)
+        log = logs.log(name)
         try:
+            command = worker_config.in_the_cell(step.run, env, environment, is_a_test=False)
+            launch = Launch(name, command, root / step.cwd, env, is_worker=False)
             with log.open("ab") as file:
                 process = self._started[name] = system.start(launch, file)
+        except CannotRun as error:
+            return str(error)
         except OSError as error:
             return f"{error.strerror}: {error.filename}"
         while process.returncode is None:

@@ -17,6 +17,8 @@ from orchestrator.environments.builds.wheels import InTree
 from orchestrator.environments.spec import layout, sources, variables
 from orchestrator.environments.store.folders import Environment
 from orchestrator.matrix.model import Cell
+from orchestrator.record.journal import JOURNAL, WORKERS
+from orchestrator.runner.out_folder import REPORT_FILES, is_our_journal
 
 _SKIPPED = frozenset((".git", ".nox", ".tox", ".pytest_cache", "__pycache__", files.STATE_FOLDER))
 _Status = list[int] | None
@@ -32,11 +34,13 @@ def _status(path: str) -> _Status:
         status = os.stat(path)
     except OSError:
         return None
-    return [status.st_size, status.st_mtime_ns, status.st_mode]
+    # `cp -p` keeps the rest. A link that uv makes for another environment also changes this one.
+    changed = status.st_ctime_ns if status.st_nlink == 1 else 0
+    return [status.st_size, status.st_mtime_ns, changed, status.st_mode]
 
 
 def _files_below(top: Path) -> Iterator[str]:
-    """Yield the files of a folder, those behind links too, but for other virtual environments."""
+    """Yield a folder's files, also behind links, but not other environments or our reports."""
     seen = set(map(str, top.resolve().parents))
     for folder, folders, names in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
@@ -44,6 +48,9 @@ def _files_below(top: Path) -> Iterator[str]:
             folders.clear()
             continue
         seen.add(real)
+        if JOURNAL in names and is_our_journal(Path(folder, JOURNAL)):
+            folders[:] = set(folders) - {WORKERS}
+            names[:] = set(names) - {JOURNAL, *REPORT_FILES}
         folders[:] = sorted(set(folders) - _SKIPPED)
         yield from (os.path.join(folder, name) for name in names if not name.startswith(".in-use-"))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.environments.store.folders import Environment
+from orchestrator.errors import CannotRun
 from orchestrator.machine import host
 from orchestrator.machine.gpus import Gpu, Gpus
 from orchestrator.matrix import axes
@@ -36,11 +37,38 @@ def located(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
     return [found or command[0], *command[1:]]
 
 
+def in_the_cell(
+    command: Sequence[str], env: Mapping[str, str], environment: Environment, *, is_a_test: bool
+) -> list[str]:
+    """Locate a bare program, and refuse one that would work on another Python environment.
+
+    Any pip installs into its own. A command that `is_a_test` would pass with another's packages.
+    """
+    found = located(command, env)
+    program = Path(found[0])
+    if found[0] != command[0] and not environment.has_program(program):
+        is_pip = re.fullmatch(r"pip[\d.]*", command[0])
+        if is_pip or (is_a_test and _is_script_of_an_environment(program)):
+            raise CannotRun(
+                f"{command[0]} is not the cell's but {program}; "
+                "add its package to `deps`, or write that path"
+            )
+    return found
+
+
+def _is_script_of_an_environment(program: Path) -> bool:
+    if not any(program.parent.with_name(mark).exists() for mark in ("pyvenv.cfg", "conda-meta")):
+        return False
+    with program.open("rb") as file:
+        start = file.read(1000)
+    return start.startswith(b"#!") and b"python" in start
+
+
 def command_line(
     start: StartWorker, wrapper: Sequence[str], environment: Environment, env: Mapping[str, str]
 ) -> list[str]:
     if start.role == "command":
-        command = located(start.group.command, env)
+        command = in_the_cell(start.group.command, env, environment, is_a_test=True)
     else:
         command = [str(environment.python), str(files.WORKER_FOLDER / "boot.py")]
     return [*located(wrapper, env), *command] if wrapper else command
