@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from orchestrator import files
 from orchestrator.cli import shared
@@ -21,6 +21,7 @@ from orchestrator.matrix.project import find_root, project_or_current
 from orchestrator.matrix.selection import Selected, select
 from orchestrator.protocol.choices import Fixtures
 from orchestrator.protocol.ids import TestId, module_of
+from orchestrator.protocol.messages import PytestOptions
 from orchestrator.record.types import FAILING, Record
 from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.progress import ProgressDisplay
@@ -101,7 +102,8 @@ def run_selection(
     jobs = _only_failed(root, jobs) if args.failed else jobs
     options = _options(args)
     finished = run_with_progress(root, jobs, options, args.out)
-    if options.install_only or finished.pytest_options.get("collectonly"):
+    lists = {bool(taken.get("collectonly")) for taken in finished.pytest_options.values()}
+    if options.install_only or lists == {True}:
         return _report_without_tests(finished, args.out is None, options.install_only), ""
     is_verbose = args.verbose > 0
     publish(finished.record, finished.folder, root, finished.pytest_options, under_nox, is_verbose)
@@ -143,13 +145,13 @@ def publish(
     record: Record,
     folder: Path,
     root: Path,
-    pytest_options: Mapping[str, Any],
+    pytest_options: Mapping[str, PytestOptions],
     under_nox: bool = False,
     verbose: bool = False,
 ) -> None:
     """Write the reports, and print the summary even if they cannot be written.
 
-    `verbose` is our own -v. pytest's will not do, since many suites have -v or -q in `addopts`.
+    `pytest_options` are by cell. `verbose` is our own -v: many suites have pytest's in `addopts`.
     """
     from orchestrator.record.store import write_record
     from orchestrator.reports.html import write_html
@@ -163,16 +165,14 @@ def publish(
             write_junit(record, folder / "junit.xml")
             write_html(record, folder / "report.html")
         where = shared.shown(folder)
-        if also := pytest_options.get("xmlpath"):
-            Path(also).parent.mkdir(parents=True, exist_ok=True)
-            write_junit(record, Path(also))
+        paths = {cell: path for cell, t in pytest_options.items() if (path := t.get("xmlpath"))}
+        for path in set(paths.values()):
+            cells = [cell for cell in record["cells"] if paths.get(cell["id"], path) == path]
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            write_junit({**record, "cells": cells}, Path(path))
     finally:
-        style = Style(
-            under_nox,
-            pytest_options.get("durations"),
-            pytest_options.get("durations_min"),
-            verbose,
-        )
+        first = next(iter(pytest_options.values()), PytestOptions())
+        style = Style(under_nox, first.get("durations"), first.get("durations_min"), verbose)
         print_summary(record, where, style, sys.stderr)
     if os.environ.keys() & {"GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"}:
         from orchestrator.reports import github

@@ -186,8 +186,10 @@ class PytestOptions(TypedDict, total=False):
     durations_min: float | None
     verbose: int
     narrowed: bool
+    picks_tests: bool  # paths, -k or -m were typed
     uncaptured: bool  # -s
     coverage: bool
+    coverage_threshold: float
     hooks_set_coverage: bool  # a `pytest_configure` changed pytest-cov's settings
     shuffle_seed: int
     report_chars: str
@@ -260,6 +262,12 @@ class Peek(TypedDict):
     e: Literal["peek"]
 
 
+class Excused(TypedDict):
+    """A worker that has seen failures is about to end, and waits to hear if none of them counts."""
+
+    e: Literal["excused"]
+
+
 class Stretch(TypedDict):
     """Tests of one module that follow each other."""
 
@@ -308,6 +316,12 @@ class Failing(TypedDict):
 
     e: Literal["failing"]
     details: str
+
+
+class Final(TypedDict):
+    """If the worker dies from here on in the running test, no retry of that test excuses it."""
+
+    e: Literal["final"]
 
 
 class Expired(TypedDict):
@@ -423,11 +437,13 @@ WorkerEvent = (
     | SuiteNeeds
     | Join
     | Peek
+    | Excused
     | Summary
     | Ready
     | Ask
     | Collected
     | Failing
+    | Final
     | Expired
     | SuiteProperty
     | Attempt

@@ -98,7 +98,7 @@ class Result(_Result, total=False):
     diagnosis: Diagnosis
     race: Race  # the entry is a finding, and no test
     xfail_rule: str  # the reason of the [[xfail]] rule that matched
-    final: bool  # a shared fixture's teardown failed, which no retry of this test excuses
+    final: bool  # no retry of this test excuses the failure, as of another's fixture
     excused: bool  # not run, as `missing-gpu = "skip"` allows
     ran_child: bool  # on a GPU, it waited for a process, which may have needed a context
     worker: str

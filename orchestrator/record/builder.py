@@ -224,6 +224,8 @@ class Builder:
                 | "needs"
                 | "join"
                 | "peek"
+                | "excused"
+                | "final"
             ):
                 pass  # these steer the run, and the supervisor notes what follows from them
             case "ready":

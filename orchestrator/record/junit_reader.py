@@ -69,7 +69,12 @@ def _suites(path: Path) -> list[Element]:
 def finished_cases(path: Path) -> Iterator[Element]:
     """Yield a file's finished test cases. Then raise `NotJunit` if it shows that it lacks any."""
     suites = _suites(path)
-    cases = [case for suite in suites for case in suite.findall("testcase")]
+    placed = [(suite.get("name"), case) for suite in suites for case in suite.findall("testcase")]
+    for alike in grouped((names_of(case), (suite, case)) for suite, case in placed).values():
+        if len({suite for suite, _ in alike}) > 1:  # Node's names leave out the `describe`
+            for suite, case in alike:
+                case.set("classname", ".".join(filter(None, (case.get("classname"), suite))))
+    cases = [case for _, case in placed]
     yield from (case for case in cases if case.get("name"))
     if not all(case.get("name") for case in cases):  # as pytest writes one that was interrupted
         raise NotJunit("a test in it did not finish")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.errors import EXIT_INTERRUPTED
+from orchestrator.protocol.ids import COMMANDS
 from orchestrator.record.types import (
     FAILING,
     OUTCOMES,
@@ -100,6 +101,15 @@ def _thinly_threaded(cell: Cell) -> Iterator[str]:
             )
 
 
+def _ran_only_commands(cell: Cell) -> bool:
+    """Whether pytest skipped all that it found, or found nothing in the `tests` that are set."""
+    outcomes = {test["outcome"] for test in cell["tests"] if module_of(test["id"]) != COMMANDS}
+    groups = (group_settings(cell, group) for group in cell.get("groups", []))
+    return outcomes.issubset(NEVER_RAN) and any(
+        outcomes or group.get("tests") for group in groups if not group.get("command")
+    )
+
+
 def _settle_cell(cell: Cell) -> None:
     """Check the results against the plan, and give the verdict."""
     problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
@@ -117,6 +127,8 @@ def _settle_cell(cell: Cell) -> None:
         elif outcomes.issubset(NEVER_RAN) and not is_partial and not missing_shards(cell):
             add("every test was skipped" if outcomes else "no test ran")
         elif not (cell.get("narrowed") or missing_shards(cell)):
+            if not is_partial and _ran_only_commands(cell):
+                add("no test of pytest's ran, only commands; if that is meant, set tests = false")
             for message in _thinly_threaded(cell):
                 add(message)
     cell.pop("problems", None)

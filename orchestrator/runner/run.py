@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ class Finished(NamedTuple):
 
     record: Record
     folder: Path
-    pytest_options: PytestOptions
+    pytest_options: Mapping[str, PytestOptions]  # by cell
     write_error: OSError | None
 
 

@@ -20,6 +20,7 @@ from ..protocol.messages import (
     AboutTest,
     Activity,
     Answer,
+    Excused,
     Join,
     LeadCommand,
     Peek,
@@ -119,7 +120,7 @@ class Link:
         command: LeadCommand = self._request({"e": "ask"})
         return command
 
-    def confirm(self, question: SuiteNeeds | Join | Peek) -> bool:
+    def confirm(self, question: SuiteNeeds | Join | Peek | Excused) -> bool:
         answer: Answer = self._request(question)
         return answer["yes"]
 

@@ -32,6 +32,7 @@ from .options import Options
 from .registering import HooksOf
 from .results import KnownFailures, Results
 from .session.membership import Membership
+from .status import Status
 from .threads import Threads
 
 # After a batch that took this long, what it was told of the work that is left is out of date.
@@ -48,6 +49,7 @@ class Loop:
         collection: Collection,
         membership: Membership,
         facts: CellCheck,
+        status: Status,
     ) -> None:
         self._link = link
         self._worker = link.config
@@ -55,6 +57,7 @@ class Loop:
         self._collection = collection
         self._membership = membership
         self._facts = facts
+        self._status = status
         self._import_state = ImportState()
         self._threads = Threads(link.config)
         self._results = Results(link)
@@ -127,6 +130,7 @@ class Loop:
             self._link.ring()
         self._leave_scopes(session, None)
         self._link.begin("shutdown")
+        self._status.leave_out_excused(session, self._results.failed_reports)
         self._settle_items(session)
         self._health.finish()
         self._facts.note_cuda(last=True)
@@ -240,8 +244,13 @@ class Loop:
             about["nodeid"] = item.nodeid
         about.update(_own_time_limit(item))
         self._link.begin("test", test_id, about)
-        started = Real.time()
+        self._results.begin(item)
+        if is_final := not self._collection.may_be_retried(item):
+            self._link.emit({"e": "final"})
+        started, listed = Real.time(), len(vars(item.session)["items"])
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        if len(vars(item.session)["items"]) > listed:
+            self._collection.report_added(item.session)
         attempts, account = self._results.take(item), self._threads.end(item)
         if account and account["is_void"]:
             if must_stay and not self.has_stuck_threads:
@@ -259,6 +268,8 @@ class Loop:
         if self._membership.feed and result["outcome"] in FAILING and not had_failed:
             self._membership.feed.add_failure(item, result["details"])
         self._facts.check_gil(test_id)
+        if is_final and result["outcome"] in FAILING:
+            result["final"] = True
         for attempt in attempts:
             attempt["threads"], attempt["at"] = result["threads"], started
             if item.nodeid != test_id:

@@ -57,7 +57,7 @@ def main(link: Link) -> None:
             needs = Needs(worker)
             membership = Membership(link, needs)
             collection = Collection(link, needs, membership, options)
-            part = Loop(link, options, collection, membership, facts)
+            part = Loop(link, options, collection, membership, facts, status)
             plugins += [SharedFiles(link), membership, collection, Timeouts(link)]
             if worker["plan"]:
                 from .races.plugin import Trials

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NoReturn, cast
 
 import pytest
@@ -41,6 +41,14 @@ _UNSUPPORTED = {
 }
 
 
+def _sets_any(config: pytest.Config, arguments: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether these arguments alone, without what the project always gives, set such an option."""
+    if not arguments:
+        return False
+    given, usual = (vars(pytest_internals.parse_arguments(config, a)) for a in (arguments, []))
+    return any(given.get(name) != usual.get(name) for name in names)
+
+
 class Options:
     """Turns off in this process what the supervisor does for all, and notes it in `taken`."""
 
@@ -51,12 +59,14 @@ class Options:
         self.asks_for_xdist = self.schedules_groups = False
         self.running: tuple[pytest.Item, str] | None = None  # the last test begun, and its group
         self._coverage_settings = ""
+        self._given_threshold: float | None = None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early = early_config.known_args_namespace
         xdist.turn_off(early)
         if cov.is_measured(early):
+            self._given_threshold = early.cov_fail_under
             cov.divert(early, self._worker)
             if self._worker["threads"] > 1:
                 cov.measure_threads()
@@ -77,13 +87,13 @@ class Options:
             if hasattr(option, name):
                 self.taken.update(cast(PytestOptions, {name: getattr(option, name)}))
                 setattr(option, name, off)
-        if xml_path := self.taken.get("xmlpath"):
-            path = os.path.expanduser(os.path.expandvars(xml_path))
-            self.taken["xmlpath"] = os.path.abspath(path)
         # pytest-run-parallel reads it even with `-p no:terminal`.
         self.taken["verbose"] = vars(option).setdefault("verbose", 0)
         self.taken["durations_min"] = getattr(option, "durations_min", None)
-        self.taken["narrowed"] = self._let_arguments_replace_tests(config) or self._filters(config)
+        has_paths, typed = self._let_arguments_replace_tests(config), self._worker["typed"]
+        by_the_caller = [*shlex.split(self._worker["inherited"]), *typed]
+        self.taken["picks_tests"] = has_paths or _sets_any(config, typed, ("keyword", "markexpr"))
+        self.taken["narrowed"] = has_paths or _sets_any(config, by_the_caller, _FILTERS)
         for name, flag in _UNSUPPORTED.items():
             if getattr(option, name, False):
                 setattr(option, name, False)
@@ -106,19 +116,12 @@ class Options:
         """Let paths after `--` replace the matrix's. Only pytest's parser can tell them."""
         given = Counter(config.option.file_or_dir) - Counter(self._worker["tests"])
         typed = [argument for argument in self._worker["typed"] if given[argument]]
+        if typed:  # an option's value may be the same word as a path in `addopts`
+            paths = pytest_internals.parse_arguments(config, self._worker["typed"]).file_or_dir
+            typed = [argument for argument in typed if argument in paths]
         if typed:
             config.args = typed
         return bool(typed)
-
-    def _filters(self, config: pytest.Config) -> bool:
-        """Whether the caller chose among the tests. What the project always does is no choice."""
-        typed = [*shlex.split(self._worker["inherited"]), *self._worker["typed"]]
-        if not typed:
-            return False
-        given, usual = (
-            vars(pytest_internals.parse_arguments(config, args)) for args in (typed, [])
-        )
-        return any(given.get(name) != usual.get(name) for name in _FILTERS)
 
     def _set_threads(self, option: argparse.Namespace) -> None:
         threads, args = self._worker["threads"], self._worker["args"]
@@ -144,6 +147,11 @@ class Options:
         if cov.settings_of(config) != self._coverage_settings:
             self.taken["hooks_set_coverage"] = True
             cov.divert(config.known_args_namespace, self._worker)
+        if "coverage" in self.taken:
+            self.taken["coverage_threshold"] = cov.threshold_of(config, self._given_threshold)
+        # Another plugin's `pytest_configure` may have named the file.
+        if path := self.taken.get("xmlpath") or getattr(config.option, "xmlpath", None):
+            self.taken["xmlpath"] = os.path.abspath(os.path.expanduser(os.path.expandvars(path)))
         pytest_internals.stop_caching_failures(config)
         if debugger := sys.modules.get("pdb"):  # pytest has put its own there, and will restore it
             vars(debugger)["set_trace"] = self._refuse_to_debug

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Generator
@@ -12,6 +13,7 @@ import pytest
 from ..protocol import selectors
 from ..protocol.messages import bounded
 from ..protocol.outcomes import Outcome, Result, Subtest, without_colours
+from .compat.pytest_internals import fixtures_that_raised
 from .junit import JUNIT
 from .link import Link
 
@@ -135,8 +137,16 @@ class Results:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._reports: list[pytest.TestReport] = []
-        self._torn_down: set[str] = set()
+        self._item: pytest.Item | None = None
+        self._has_ended_anothers = False  # a fixture that the running test does not use
         self.failed_reports = 0  # of the tests that were summed up
+
+    def begin(self, item: pytest.Item) -> None:
+        self._item, self._has_ended_anothers = item, False
+
+    def _is_anothers(self, fixture: pytest.FixtureDef[object]) -> bool:
+        names = getattr(self._item, "fixturenames", ())
+        return fixture.scope != "function" and fixture.argname not in names
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -145,11 +155,29 @@ class Results:
         report = yield
         if call.excinfo and isinstance(item, pytest.DoctestItem):
             vars(report)["doctest_summary"] = _doctest_summary(call.excinfo.value)
+        if call.excinfo and call.when == "teardown" and hasattr(report, "wasxfail"):
+            # Which test a worker ends with is our choice, so its xfail must not cover for these.
+            fixtures = fixtures_that_raised(call.excinfo.value)
+            if any(f.scope in ("session", "package") or self._is_anothers(f) for f in fixtures):
+                report.outcome = "failed"
+                del vars(report)["wasxfail"]
         return report
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        if fixturedef.scope != "function":
-            self._torn_down.add(fixturedef.argname)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        value = yield
+        if fixturedef.scope != "function":  # the last finalizer to be added is the first to run
+            fixturedef.addfinalizer(functools.partial(self._before_teardown, fixturedef))
+        return value
+
+    def _before_teardown(self, fixture: pytest.FixtureDef[object]) -> None:
+        """A retry on its own would not meet another test's fixture, and so would prove nothing."""
+        if self._is_anothers(fixture) and not self._link.is_in_forked_child:
+            self._has_ended_anothers = True
+            self._link.emit({"e": "final"})
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.sections:
@@ -170,14 +198,9 @@ class Results:
         results = [summarised(item, attempt) for attempt in attempts or [[]]]
         if junit := item.config.stash.get(JUNIT, None):
             junit.describe(item, results[-1], attempts[-1] if attempts else [])
-        if self._torn_down:
-            # A retry on its own would not meet another test's fixture, and so would prove nothing.
-            is_anothers = not self._torn_down.issubset(getattr(item, "fixturenames", ()))
-            if is_anothers and any(
-                report.failed and report.when == "teardown" for report in reports
-            ):
-                results[-1]["final"] = True
-            self._torn_down.clear()
+        teardowns = (report for report in reports if report.when == "teardown")
+        if self._has_ended_anothers and any(report.failed for report in teardowns):
+            results[-1]["final"] = True
         return results
 
 
@@ -186,7 +209,7 @@ def _is_rerun(report: pytest.TestReport) -> bool:
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:
-    return "context" in vars(report)
+    return type(report) is not pytest.TestReport and "context" in vars(report)
 
 
 def _outcome(report: pytest.TestReport) -> tuple[Outcome, str]:
@@ -216,7 +239,8 @@ def summarised(item: pytest.Item, reports: list[pytest.TestReport]) -> Result:
     if len(phases) < len(reports):
         result["subtests"] = _subtests(reports)
     if reports and reports[-1].user_properties:
-        pairs = reports[-1].user_properties
+        listed = reports[-1].user_properties  # which may hold anything, without --junitxml
+        pairs = (pair for pair in listed if isinstance(pair, (tuple, list)) and len(pair) == 2)
         result["properties"] = [
             [str(name), bounded(without_colours(str(value)))] for name, value in pairs
         ]

@@ -20,7 +20,7 @@ class Status:
         self._link = link
         self._session: pytest.Session | None = None
         self._why_exited = ""
-        self._collection_errors = 0
+        self._collection_errors = self._excused = 0
         self.is_explained = False
 
     def _abort(self, kind: ProblemKind, message: str) -> None:
@@ -56,6 +56,13 @@ class Status:
             self._why_exited = error.msg
             raise
 
+    def leave_out_excused(self, session: pytest.Session, failed_reports: int) -> None:
+        """Take back failures that a retry or another `env` excuses: they would hide a hook's."""
+        reported = min(session.testsfailed, failed_reports + self._collection_errors)
+        if reported and self._link.confirm({"e": "excused"}):
+            self._excused = failed_reports + self._collection_errors
+            session.testsfailed -= reported
+
     def report_escaped(self, error: Exception) -> None:
         """Report an error from one of the last hooks, or from a warning in the last garbage."""
         self.is_explained = True
@@ -65,7 +72,7 @@ class Status:
 
     def judge(self, status: int, failed_reports: int, printed: str) -> None:
         """Report an exit status that results do not explain. `printed` may hold the reason."""
-        session, reported = self._session, failed_reports + self._collection_errors
+        session, reported = self._session, failed_reports + self._collection_errors - self._excused
         if self.is_explained or session is None or status == pytest.ExitCode.OK:
             return
         if reported:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -60,11 +59,12 @@ def finish_teardown(
         return None
 
     def tear_down() -> None:
-        try:
-            item.ihook.pytest_runtest_teardown(item=item, nextitem=following)
-        except _MISSING_STATE as error:
-            if _came_from_a_fixture(error):
-                raise
+        with pytest_internals.noting_teardown_errors(session) as errors:
+            try:
+                item.ihook.pytest_runtest_teardown(item=item, nextitem=following)
+            except _MISSING_STATE:
+                if errors:
+                    raise errors[0] from errors[0].__cause__
         pytest_internals.tear_down(session, following)
 
     with (
@@ -79,8 +79,3 @@ def finish_teardown(
         except (*_MISSING_STATE, pluggy.PluggyTeardownRaisedWarning):  # the latter as an error
             report = pytest.TestReport.from_item_and_call(item, call)
     return call, report
-
-
-def _came_from_a_fixture(error: BaseException) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(pytest_internals.is_tearing_down(frame) for frame, _ in frames)

@@ -255,3 +255,14 @@ def test_with_no_gpu_only_the_gpu_groups_imports_are_excused(project):
     assert result.outcomes == {"tests/gpu": "not-run", "test_ok": "passed"}
     project.write("tests/test_typo.py", "def (")
     project.run(env=no_gpu).expect(1)
+
+
+def test_a_narrowed_run_still_finds_the_modules_that_only_a_groups_env_shows(project):
+    project.matrix('groups.ipc = { paths = ["ipc"], env.IPC = "1", exclusive = true }')
+    project.write(
+        "conftest.py", "import os\ncollect_ignore = [] if 'IPC' in os.environ else ['ipc']"
+    )
+    project.write("test_a.py", "def test_a(): pass")
+    project.write("ipc/test_b.py", "def test_b(): assert 0")
+    assert project.run("--", "-m", "not slow").expect(1).outcomes["test_b"] == "failed"
+    assert len(project.run("--test", "test_a.py::test_a").expect(0).cell["workers"]) == 1

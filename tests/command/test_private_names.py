@@ -131,18 +131,16 @@ OF_PYTEST = """
     class TestTeardown:
         @pytest.fixture(scope="class")
         @staticmethod
-        def frames():
-            found = []
-            yield found
-            frame = sys._getframe()
-            while frame := frame.f_back:
-                found.append(internals.is_tearing_down(frame))
+        def broken():
+            yield
+            raise KeyError
 
-        def test_tear_down_has_teardown_before_and_is_tearing_down(self, request, frames):
+        def test_tear_down_has_teardown_before_noting_teardown_errors_and_fixtures_that_raised(self, request, broken):
             outside = request.session.items[0]
             assert internals.has_teardown_before(request.session, outside)
-            internals.tear_down(request.session, outside)
-            assert any(frames)
+            with internals.noting_teardown_errors(request.session) as errors, pytest.raises(KeyError):
+                internals.tear_down(request.session, outside)
+            assert {fixture.argname for fixture in internals.fixtures_that_raised(*errors)} == {"broken"}
             assert not internals.has_teardown_before(request.session, outside)
 """
 OF_XDIST_AND_COVERAGE = """
@@ -179,6 +177,7 @@ OF_XDIST_AND_COVERAGE = """
         plugin = coverage.plugin_of(config)
         assert "cov_fail_under" in coverage.settings_of(config), "pytest-cov"
         assert coverage.data_file_of(plugin).endswith(".coverage"), "pytest-cov"
+        assert (coverage.threshold_of(config, 5), coverage.threshold_of(config, None)) == (5, 0), "pytest-cov"
         text, total, least = coverage.findings_of(plugin)
         assert "TOTAL" in text and total > least == 1, "pytest-cov"
 """

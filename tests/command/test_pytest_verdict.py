@@ -1,5 +1,7 @@
 """Whatever makes plain pytest red is red here, and our own machinery changes no outcome."""
 
+from xml.etree import ElementTree
+
 import pytest
 from harness import PASSING, posix_only
 
@@ -152,3 +154,118 @@ def test_the_garbage_collector_still_sees_what_a_conftest_made(project):
     result = project.run("--", "-Werror").expect(1)
     assert result.problems.startswith("pytest failed as it finished: ")
     assert "unclosed file" in result.cell["problems"][0]["details"]
+
+
+LEAKS = """
+    import os, pytest
+    @pytest.fixture(scope="{scope}")
+    def pool():
+        yield
+        {teardown}
+    def test_user(pool): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("teardown", "last", "outcome"),
+    [
+        ("assert 0", "@pytest.mark.xfail\n    def test_last(): assert 0", "error"),
+        ("os._exit(3)", "def test_last(): pass", "crashed"),
+    ],
+)
+def test_no_xfail_or_retry_of_the_last_test_excuses_anothers_fixture(
+    project, teardown, last, outcome
+):
+    project.matrix("retries = 1")
+    project.write("test_a.py", LEAKS.format(scope="session", teardown=teardown) + f"    {last}")
+    assert project.run().expect(1).outcomes == {"test_user": "passed", "test_last": outcome}
+
+
+def test_an_xfail_still_covers_the_tests_own_fixture(project):
+    project.matrix()
+    own = "@pytest.mark.xfail\n    def test_user(pool, tmp_path_factory): assert 0"
+    text = LEAKS.format(scope="function", teardown="assert 0")
+    project.write("test_a.py", text.replace("def test_user(pool): pass", own))
+    assert project.run().expect(0).outcomes == {"test_user": "xfailed"}
+
+
+def test_a_hook_that_misses_its_state_does_not_hide_a_late_teardowns_error(project):
+    project.matrix()
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+        begun = set()
+        def pytest_runtest_setup(item): begun.add(item)
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtest_teardown(item):
+            yield
+            begun.remove(item)
+        """,
+    )
+    project.write("a/__init__.py", "def teardown_module(): raise OSError('leaked')")
+    project.write("a/test_a.py", "def test_a(): pass")
+    project.write("b/test_b.py", PASSING)
+    assert project.run("-j1").expect(1).tests["test_a"]["message"] == "OSError: leaked"
+
+
+def test_a_flaky_test_does_not_hide_the_status_that_a_hook_sets(project):
+    project.matrix("retries = 1")
+    flaky = "def test_b(): assert os.path.exists('seen') or os.mkdir('seen')"
+    project.write("test_a.py", f"import os\ndef test_a(): os.environ['LEAK'] = '1'\n{flaky}")
+    hook = "import os\ndef pytest_sessionfinish(session):\n    session.exitstatus |= {}"
+    project.write("conftest.py", hook.format("'LEAK' in os.environ"))
+    assert "exit status to 1" in project.run().expect(1).problems
+    (project.root / "seen").rmdir()
+    project.write("conftest.py", hook.format("session.exitstatus"))
+    assert project.run().expect(0).outcomes == {"test_a": "passed", "test_b": "flaky"}
+
+
+def test_a_test_that_is_added_during_the_run_is_missed_aloud(project):
+    project.matrix()
+    added = "pytest.Function.from_parent(request.node.parent, name='late', callobj=lambda: 0)"
+    project.write(
+        "test_a.py", f"import pytest\ndef test_a(request): request.session.items.append({added})"
+    )
+    assert "test_a.py::late was added" in project.run().expect(1).problems
+
+
+def test_a_plugins_own_notes_on_a_report_change_no_outcome(project):
+    project.matrix()
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport():
+            report = yield
+            report.context = "firefox"
+            report.user_properties += [{"ticket": 1}, ("pair", 2)]
+            return report
+        """,
+    )
+    project.write("test_a.py", PASSING)
+    assert project.run().expect(0).tests["test_ok"]["properties"] == [["pair", "2"]]
+
+
+def test_an_options_value_is_not_taken_for_a_path(project):
+    project.matrix('tests = ["tests"]')
+    project.write("pytest.ini", "[pytest]\naddopts = more")
+    project.write("more/test_more.py", PASSING)
+    project.write("tests/test_a.py", "def test_bad(): assert 0")
+    assert len(project.run("--", "--junit-prefix", "more").expect(1).tests) == 2
+
+
+def test_each_cell_keeps_its_own_junit_file_and_its_own_collect_only(project):
+    listing = 'overrides = [{ when.kind = "a", pytest-args = "--collect-only" }]'
+    project.matrix(f'pytest-args = "--junitxml={{kind}}.xml"\n{listing}', axes='kind = ["a", "b"]')
+    project.write("test_a.py", PASSING)
+    cells = project.run().expect(1).record["cells"]
+    assert [cell["verdict"] for cell in cells] == ["failed", "passed"]
+    for kind, cell in zip("ab", cells, strict=True):
+        suites = ElementTree.parse(project.root / f"{kind}.xml").iter("testsuite")
+        assert [suite.get("name") for suite in suites] == [cell["id"]]
+    project.matrix()
+    project.write("conftest.py", "def pytest_configure(config): config.option.xmlpath = 'c.xml'")
+    project.run().expect(0)
+    assert "test_ok" in (project.root / "c.xml").read_text()

@@ -193,3 +193,22 @@ def test_the_runs_own_files_are_no_output_of_setup(project):
     for out in (project.root / "first", project.root / "second"):
         result = project.cli("run", "--out", out, out=out).expect(0)
         assert result.cell["setup"][0]["outcome"] == "passed"
+
+
+def test_a_command_does_not_make_up_for_a_suite_of_which_nothing_ran(project):
+    command = 'groups.smoke.command = ["python", "-V"]'
+    project.matrix(command)
+    assert "pytest found no test" in project.run().expect(0).stderr
+    project.write("tests/test_a.py", "import pytest\npytest.importorskip('absent')")
+    assert "only commands" in project.run().expect(1).problems
+    project.run("--group", "smoke").expect(0)
+    project.write("tests/test_a.py")
+    project.matrix(f'tests = ["tests"]\n{command}')
+    assert "only commands" in project.run().expect(1).problems
+
+
+def test_only_a_choice_of_tests_leaves_a_command_out_and_the_run_says_so(project):
+    project.matrix('groups.smoke.command = ["python", "-c", "exit(1)"]')
+    project.write("test_a.py", PASSING)
+    assert project.run("--", "-o", "log_cli=true").expect(1).outcomes["smoke"] == "failed"
+    assert "leave out the command of smoke" in project.run("--", "-kok").expect(0).stderr

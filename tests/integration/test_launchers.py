@@ -222,3 +222,12 @@ def test_a_workers_pass_does_not_excuse_a_commands_failure(project):
     assert project.run("-j2").expect(1).outcomes["test_rank"] == "failed"
     parts = [project.run(f"--group={name}").out for name in ("ranks", "parallel")]
     assert project.reporting("merge", *parts).expect(1).outcomes["test_rank"] == "failed"
+
+
+def test_cases_of_one_name_in_different_suites_are_different_tests(project):
+    command = '["python", "-c", "import shutil, sys; shutil.copy(*sys.argv[1:])", "r.xml", "{out}"]'
+    project.matrix(f'tests = false\n[groups.js]\ncommand = {command}\njunit = "{{out}}/r.xml"')
+    suite = '<testsuite name="{}"><testcase classname="test" name="works"/></testsuite>'
+    project.write("r.xml", f"<testsuites>{suite.format('add')}{suite.format('sub')}</testsuites>")
+    ids = [test["id"] for test in project.run().expect(0).cell["tests"]]
+    assert ids == ["test.add::works", "test.sub::works"]

@@ -217,3 +217,29 @@ def test_a_fake_file_system_that_outlasts_a_module_hides_nothing(project):
     project.write("test_a.py", "def test_a(fs_session): fs_session.create_file('/x/y')")
     project.write("test_b.py", "import os\ndef test_b(fs_session): assert os.path.exists('/x/y')")
     assert project.run("-j1").expect(0).outcomes == {"test_a": "passed", "test_b": "passed"}
+
+
+def test_the_highest_coverage_threshold_holds_whichever_cell_ends_last(project):
+    strict = 'overrides = [{ when.kind = "a", pytest-args = "--cov-fail-under=100" }]'
+    project.matrix(
+        f'deps = "pytest-cov"\npytest-args = "--cov=."\n{strict}', axes='kind = ["a", "b"]'
+    )
+    project.write("test_a.py", f"{PASSING}def unused():\n    pass")
+    assert "is below 100%" in project.run("-j1").expect(1).stderr
+
+
+def test_no_retry_leaves_a_tests_dependents_skipped_in_a_green_run(project):
+    project.matrix('deps = "pytest-dependency"\nretries = 1\nmax-memory = "9GiB"')
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        @pytest.mark.dependency()
+        def test_first(): assert os.path.exists("seen") or os.mkdir("seen")
+        @pytest.mark.dependency(depends=["test_first"])
+        def test_second(): assert 0
+        """,
+    )
+    result = project.run().expect(1)
+    assert result.outcomes == {"test_first": "failed", "test_second": "skipped"}
+    assert "`max-memory` may part" in result.stderr

@@ -244,6 +244,8 @@ class CellRun:
                 self._hear_needs(worker, event)
             case "peek":
                 worker.answer(self._may_get_more(assignment))
+            case "excused":
+                worker.answer(not self.failures)
             case "ready":
                 assignment.queue.timing.until_ready = worker.age
                 self._work.discovered(worker.group.name, event)

@@ -39,9 +39,13 @@ _PREPARING = (CellPhase.BUILDING, CellPhase.SETTING_UP)
 class Summary(NamedTuple):
     """What the shell needs of a run that is over, beside its record."""
 
-    pytest_options: PytestOptions
+    pytest_options: Mapping[str, PytestOptions]  # by cell, of those in which pytest started
     advice: Mapping[str, list[str]]  # by cell
     history_changes: Mapping[str, Callable[[History], History]]  # by cell
+
+
+def _coverage_threshold(run: CellRun) -> float:
+    return run.pytest_options.get("coverage_threshold", 0)
 
 
 class RunState:
@@ -186,7 +190,9 @@ class RunState:
                 continue
             del self._open[run.cell.id]
             if run.owes_coverage:
-                self._coverage_due[run.cell.cwd] = run
+                # Its arguments make the one report, so it is the cell that asks for most.
+                rivals = run, self._coverage_due.get(run.cell.cwd, run)
+                self._coverage_due[run.cell.cwd] = max(rivals, key=_coverage_threshold)
                 if self._options.shard:
                     message = "a shard is not held to the coverage threshold; see workers/coverage/"
                     self._outbox.add(Note(None, {"e": "notice", "message": message}))
@@ -267,7 +273,7 @@ class RunState:
 
     def summary(self, record: Record) -> Summary:
         runs, cells = list(self._cells.values()), record["cells"]
-        options = next((run.pytest_options for run in runs if run.pytest_options), PytestOptions())
+        options = {run.cell.id: run.pytest_options for run in runs if run.pytest_options}
         if self._options.is_experiment:
             return Summary(options, {}, {})
         changes = {

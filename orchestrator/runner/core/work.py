@@ -160,11 +160,14 @@ class CellWork:
             timed = 0 if self._is_narrowed or job.pytest_args else len(queue.timing.past)
             files = (timed or likely_modules.get(queue.group.name, 0)) // shard_count
             # Arguments may leave out a group's tests because its tools are not on this machine.
-            group, usual = queue.group, self.pytest_queues[-1].group
-            has_own_tools = (group.wrapper, group.sanitizer) != (usual.wrapper, usual.sanitizer)
-            if files and not (group.exclusive or (job.pytest_args and has_own_tools)):
+            may_lack_tools = job.pytest_args and self._has_own_tools(queue.group)
+            if files and not (queue.group.exclusive or may_lack_tools):
                 queue.expect_work(files)
         self._ensure_scout()
+
+    def _has_own_tools(self, group: Group) -> bool:
+        usual = self.pytest_queues[-1].group
+        return (group.wrapper, group.sanitizer) != (usual.wrapper, usual.sanitizer)
 
     def _ensure_scout(self) -> None:
         """Have some group start a worker to list the modules, if none has or is about to."""
@@ -257,7 +260,10 @@ class CellWork:
         if is_first:
             self._take_pytest_options(event["options"])
             self._queue_scripts()
-            if self._job.pytest_args and not event["options"]["narrowed"]:
+            commands = [name for name, queue in self.queues.items() if queue.group.command]
+            if commands and event["options"].get("picks_tests"):
+                self.notice(f"paths, -k and -m leave out the command of {', '.join(commands)}")
+            elif self._job.pytest_args:
                 self._queue(planner.commands())
         views = self.inventory.views
         for queue in self.pytest_queues:
@@ -267,10 +273,18 @@ class CellWork:
             self._queue(work)
             self._sort_queues()
         for group in planner.other_views(finder) if is_first else ():
-            is_idle = not (self.queues[group].has_modules or self._is_narrowed)
-            if is_idle or event.get("has_all_tests"):
+            if event.get("has_all_tests") or self._must_look_itself(self.queues[group]):
                 self.queues[group].expect_work()
         self._record_errors(finder, event["errors"])
+
+    def _must_look_itself(self, queue: GroupQueue) -> bool:
+        """Whether a group needs a worker only to list the modules that its own `env` may show."""
+        if queue.has_modules or self.planner.selection.lies_within(self.inventory.modules):
+            return False
+        if self._is_narrowed and self._has_own_tools(queue.group):  # which may not be here
+            self.notice(f"modules that only the `env` of {queue.group.name} shows were not sought")
+            return False
+        return True
 
     def _take_pytest_options(self, options: PytestOptions) -> None:
         self.pytest_options = {} if self.options.is_experiment else options
@@ -328,6 +342,10 @@ class CellWork:
                 )
         if self.sessions and not (self._was_cut_short or self.options.is_experiment):
             self.planner.report_names_without_tests(self._is_narrowed)
+            if self.tally.done and not self.inventory.modules:
+                self.notice(
+                    "pytest found no test; if the cell has only commands, set tests = false"
+                )
             for message in self.tally.missing_sanitizers():
                 self.problem(message)
         self.note({"e": "set", "ended": self._outbox.now})

@@ -57,6 +57,7 @@ class Worker:
         self._doing: Doing = "test" if start.role == "command" else "launch"
         self._begun = _NOTHING
         self._failures_of_test = ""
+        self._is_final = False
         self._timed_out_at = self._limit_passed = 0.0
         self._exit = "finished"  # for the record
 
@@ -119,7 +120,7 @@ class Worker:
     def hear(self, event: WorkerEvent) -> None:
         match event["e"]:
             case "begin":
-                self._begun, self._failures_of_test = event, ""
+                self._begun, self._failures_of_test, self._is_final = event, "", False
                 self._now_doing(event["activity"])
             case "join" if self.is_interrupted:
                 self.answer(False)
@@ -138,6 +139,8 @@ class Worker:
                 self._now_doing("idle")
             case "failing":
                 self._failures_of_test += event["details"] + "\n\n"
+            case "final":
+                self._is_final = True
             case "expired":
                 if self._phase in (_Phase.BUSY, _Phase.LEAVING):
                     self._time_out(event["seconds"])
@@ -154,7 +157,7 @@ class Worker:
             case "done":
                 self._advance(_Phase.DONE)
                 self._doing = "shutdown"
-            case "needs" | "peek":
+            case "needs" | "peek" | "excused":
                 pass  # its cell answers these
             case "facts" | "warning" | "problem" | "notice" | "coverage" | "summary" | "property":
                 pass  # these are for the record alone
@@ -162,7 +165,7 @@ class Worker:
                 unreachable(event)
 
     def answer(self, yes: bool) -> None:
-        """Answer a `needs`, a `join` or a `peek`."""
+        """Answer a question other than `ask`."""
         if self.is_joining:
             self._launched += self.seconds_on_this  # the next worker will not wait as long
             self._phase, self._since = _Phase.BUSY, self._outbox.now
@@ -220,6 +223,8 @@ class Worker:
         """Fill in a result that the worker could not report, from the test's `begin`."""
         result = {**result, "seconds": round(self.seconds_on_this, 3), "worker": self.name}
         result["threads"] = self._begun.get("threads", 1)
+        if self._is_final:
+            result["final"] = True
         if "nodeid" in self._begun:
             result["nodeid"] = self._begun["nodeid"]
         if self._begun.get("shared_fixtures"):

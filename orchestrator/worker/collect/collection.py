@@ -287,6 +287,18 @@ class Collection:
             tests[test_id] = item
         return tests
 
+    def may_be_retried(self, item: pytest.Item) -> bool:
+        return not any(map(item.get_closest_marker, self._needs.final_markers))
+
+    def report_added(self, session: pytest.Session) -> None:
+        """Object to tests that were put into `session.items` while another ran."""
+        collected = {item for items in self._items.values() for item in items}
+        if added := [item.nodeid for item in vars(session)["items"] if item not in collected]:
+            self._link.problem(
+                f"{added[0]} was added to session.items during the run, and did not run; "
+                "add it while tests are collected"
+            )
+
     def group_of(self, test_id: str, item: pytest.Item) -> str:
         *choosy, catch_all = self._worker["selectors"]
         for selector in choosy:

@@ -10,9 +10,9 @@ import contextlib
 import functools
 import itertools
 import os
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any, Literal, TextIO
 
 import pluggy
@@ -67,9 +67,34 @@ def tear_down(session: pytest.Session, following: pytest.Item | None) -> None:
     session._setupstate.teardown_exact(following)
 
 
-def is_tearing_down(frame: FrameType) -> bool:
-    """Whether the frame is the one in which pytest calls the fixtures' finalizers."""
-    return frame.f_code is SetupState.teardown_exact.__code__
+@contextlib.contextmanager
+def noting_teardown_errors(session: pytest.Session) -> Iterator[list[BaseException]]:
+    """Collect what the fixtures' finalizers raise, before any hook's wrapper can replace it."""
+    state, errors = session._setupstate, []
+
+    def teardown_exact(nextitem: pytest.Item | None) -> None:
+        __tracebackhide__ = True
+        try:
+            SetupState.teardown_exact(state, nextitem)
+        except BaseException as error:
+            errors.append(error)
+            raise
+
+    vars(state)["teardown_exact"] = teardown_exact
+    try:
+        yield errors
+    finally:
+        del vars(state)["teardown_exact"]
+
+
+def fixtures_that_raised(error: BaseException) -> Iterator[pytest.FixtureDef[object]]:
+    """Yield each fixture whose teardown raised this error, or one in its group."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is pytest.FixtureDef.finish.__code__:
+            yield frame.f_locals["self"]
+    members = getattr(error, "exceptions", None)
+    for member in members if isinstance(members, tuple) else ():
+        yield from fixtures_that_raised(member)
 
 
 def has_teardown_before(session: pytest.Session, following: pytest.Item) -> bool:

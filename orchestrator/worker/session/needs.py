@@ -50,6 +50,7 @@ class Needs:
         self.plain_hook = ""  # an unknown hook for the whole session, that gets a plain pytest
         self.led_hook = ""  # one that gets a lead only because xdist is installed
         self.markers: dict[str, str] = {}  # that relate tests, each with its plugin
+        self.final_markers: set[str] = set()  # whose tests are not retried
         self.rewriters: set[str] = set()  # packages that rewrite files to suit the tests they saw
 
     @property
@@ -89,6 +90,7 @@ class Needs:
 
     def _take_known(self, name: str, known: known_plugins.Known) -> None:
         self.lead |= known.lead
+        self.final_markers.update(known.markers if known.is_final else ())
         if self._may_choose or known.if_partial:  # or it would delete what it has not seen in use
             if known.all_tests:
                 self.why_all_tests = self.why_all_tests or f"{name} needs the list of all tests"

@@ -160,8 +160,8 @@ class Planner:
             groups = [self._cell.group(selected[test]) for test in tests if test in selected]
             if len({group.name for group in groups}) > 1:
                 self._notice(f"{name} are in different groups, which share no process")
-            elif groups and (groups[0].isolate != "none" or groups[0].max_tests):
-                self._notice(f"`isolate` or `max-tests` may part {name}")
+            elif any(g.isolate != "none" or g.max_tests or g.max_memory for g in groups[:1]):
+                self._notice(f"`isolate`, `max-tests` or `max-memory` may part {name}")
 
     def _units_of(self, tests: Mapping[str, str]) -> Work:
         """Cut tests into units: in their view's order where it has one, else module by module."""

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.protocol import lookalikes
-from orchestrator.protocol.ids import TestId, module_of
+from orchestrator.protocol.ids import COMMANDS, TestId, module_of
 from orchestrator.record.types import Shard
 from orchestrator.runner.core.history import History
 from orchestrator.runner.job import Job, Options
@@ -65,6 +65,10 @@ class Selection:
         if not self._only:
             return self._only is None
         return not self._only.isdisjoint(TestId.parse(test_id).holders())
+
+    def lies_within(self, modules: Collection[str]) -> bool:
+        """Whether tests are chosen by name, and all of them in these modules."""
+        return self.is_by_name and all(name in modules or name == COMMANDS for name in self._names)
 
     def reaches_into(self, module: str) -> bool:
         """Whether a module may hold selected tests, as far as their names tell."""
