@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -61,15 +61,10 @@ def _missing_paths(cell: Cell, root: Path) -> Iterator[str]:
             yield f"{written_in(cell, key)}: {path} does not exist; {advice}"
 
 
-def _idle_excludes(project: Project) -> Iterator[str]:
-    """Report each `exclude` that drops no cell of any matrix that has or inherits it."""
-    rules = [rule for matrix in project.matrices for rule in matrix.excludes.items()]
-    for where, _ in rules:
-        if (where, True) not in rules:
-            yield (
-                f"{where}: drops no cell; correct or remove it "
-                "(it applies to [axes] and `rows`, not to `include`)"
-            )
+def _idle(rules: Iterable[Mapping[str, bool]]) -> list[str]:
+    """Return the place of each rule that does nothing in any matrix that has or inherits it."""
+    uses = [use for of_matrix in rules for use in of_matrix.items()]
+    return [where for where, _ in uses if (where, True) not in uses]
 
 
 def _bad_installs(cell: Cell, root: Path) -> Iterator[str]:
@@ -151,7 +146,15 @@ def execute(args: argparse.Namespace) -> int:
         for group in cell.groups:
             if clash := sanitizers.clash_with_wrapper(group):
                 problems.append(f"matrices/{cell.matrix}.toml: {clash}")
-    problems += _idle_excludes(project)
+    problems += [
+        f"{where}: drops no cell; correct or remove it "
+        "(it applies to [axes] and `rows`, not to `include`)"
+        for where in _idle(matrix.excludes for matrix in project.matrices)
+    ]
+    doubts += [
+        f"{where}: applies to no cell; correct its `when`, or remove it"
+        for where in _idle(matrix.overrides for matrix in project.matrices)
+    ]
     for text, is_mistake in idle_groups(cells, project.root):
         (problems if is_mistake else doubts).append(text)
     doubts += _batches_split_by_steps(project)

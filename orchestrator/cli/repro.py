@@ -20,12 +20,11 @@ from orchestrator.errors import CannotRun, UsageError, suggest
 from orchestrator.files import shell_words
 from orchestrator.machine import gpus as machine_gpus
 from orchestrator.matrix.project import find_root
-from orchestrator.protocol.ids import module_of
-from orchestrator.record.causes import failures
+from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.record.diff import package_changes
 from orchestrator.record.store import read_one
-from orchestrator.record.types import FAILING, Cell, Record, Test
-from orchestrator.record.verdicts import exit_code
+from orchestrator.record.types import FAILING, Cell, Record, Test, with_commands
+from orchestrator.record.verdicts import NEVER_RAN, exit_code
 from orchestrator.reports.common import printable
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job
@@ -189,10 +188,12 @@ def _intent(job: Job) -> Iterator[str]:
     yield f"  hash seed: {job.hash_seed}"
 
 
-def _failures_skipped_here(recorded: Record, here: Record) -> list[str]:
-    failed = {failure.key for failure in failures(recorded)}
-    tests = ((cell["id"], test) for cell in here["cells"] for test in cell["tests"])
-    return [t["id"] for cell, t in tests if t["outcome"] == "skipped" and (cell, t["id"]) in failed]
+def _failures_not_tried(recorded: Cell, here: Cell, only: str | None) -> list[str]:
+    """Return the recorded failures, of tests or of whole modules, of which nothing ran here."""
+    ran = (test for test in with_commands(here["tests"]) if test["outcome"] not in NEVER_RAN)
+    tried = {holder for test in ran for holder in TestId.parse(test["id"]).holders()}
+    failed = (test["id"] for test in recorded["tests"] if test["outcome"] in FAILING)
+    return [name for name in failed if only in (None, name) and name not in tried]
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -227,6 +228,9 @@ def execute(args: argparse.Namespace) -> int:
     if finished.write_error:
         raise finished.write_error
     code = exit_code(finished.record)
-    if not code and (skipped := _failures_skipped_here(record, finished.record)):
-        raise CannotRun(f"{skipped[0]} failed in the record, but is skipped on this machine")
+    for recorded, here in zip(cells, finished.record["cells"], strict=False):
+        if not code and (names := _failures_not_tried(recorded, here, args.test)):
+            raise CannotRun(
+                f"{names[0]} failed in the record, but is skipped on this machine, or absent"
+            )
     return code

@@ -203,7 +203,7 @@ def _options(args: argparse.Namespace) -> Options:
     return install_options(args)._replace(
         workers=args.jobs,
         missing_gpu=args.missing_gpu,
-        shard=args.shard,
+        shard=None if args.shard == (1, 1) else args.shard,  # as CI jobs have with no shards
         timings=timings,
         repeat=args.repeat,
         install_only=args.install_only,

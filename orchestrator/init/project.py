@@ -21,7 +21,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from orchestrator.environments.spec.requirement_files import included_file, written_lines
+from orchestrator.environments.spec.requirement_files import included_file, lines_of
 from orchestrator.errors import UsageError
 from orchestrator.matrix.files import read_pyproject, read_text, read_toml
 from orchestrator.matrix.kinds import Table
@@ -58,9 +58,7 @@ class Section(NamedTuple):
     def items(self, key: str) -> list[object]:
         """Return a list's items, or a text's lines."""
         value = self.values.get(key)
-        return (
-            [*written_lines(value)] if isinstance(value, str) else self._typed(key, list, "a list")
-        )
+        return [*lines_of(value)] if isinstance(value, str) else self._typed(key, list, "a list")
 
     def texts(self, key: str) -> list[str]:
         items = self.items(key)
@@ -126,7 +124,7 @@ class Project:
         found, names = [], [Path(os.path.normpath(name)).as_posix()]
         for file in names:  # grows as files include others
             with self._noting_errors():
-                for line in written_lines(read_text(self.root / file, file)):
+                for line in lines_of(read_text(self.root / file, file)):
                     kind, written = included_file(line) or ("", "")
                     nested = Path(os.path.normpath(Path(file).parent / written)).as_posix()
                     if kind == "r" and nested not in names:

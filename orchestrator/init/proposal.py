@@ -18,6 +18,7 @@ from orchestrator.init.sources import Source
 from orchestrator.init.suite import (
     PytestSettings,
     Suite,
+    modules_outside,
     read_pytest_settings,
     read_suite,
     shortest_paths,
@@ -177,6 +178,8 @@ def _test_paths(root: Path, package: str, settings: PytestSettings, suite: Suite
         yield from _list("pytest-args", arguments)
     if settings.folder:
         yield from comment(f"With this path pytest finds {settings.section.file}.")
+        if outside := modules_outside(root, settings):
+            yield from comment(f"That leaves out {first_few(outside, 3)}.")
         yield from _list("tests", [settings.folder])
 
 

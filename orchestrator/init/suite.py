@@ -184,6 +184,12 @@ def _test_modules(root: Path, settings: PytestSettings) -> Iterator[str]:
         yield from (files.relative(path, root) for path in found)
 
 
+def modules_outside(root: Path, settings: PytestSettings) -> list[str]:
+    """Return the modules that a bare `pytest` finds beside the folder that holds the settings."""
+    found = _test_modules(root, PytestSettings(settings.section._replace(values={})))
+    return sorted(name for name in found if settings.folder not in _folders(name))
+
+
 def _matches(path: Path, patterns: list[str]) -> bool:
     return any(
         fnmatch(path.as_posix(), f"*/{pattern}") if "/" in pattern else fnmatch(path.name, pattern)

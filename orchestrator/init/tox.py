@@ -15,6 +15,7 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.environments.spec.requirement_files import included_file
+from orchestrator.environments.spec.variables import named_in, of_a_build
 from orchestrator.environments.spec.workspace import uv_table
 from orchestrator.environments.uv import interpreters
 from orchestrator.environments.uv.tools import Tools, uv_path
@@ -52,6 +53,7 @@ _USUAL_INSTALL = re.compile(
     r"(.*pip install( --pre\S*( allow)?| --resolution \S+)* .?\{packages\}.?)?"
 )
 _COUNTS = {"--parallel-threads": "threads", "--iterations": "iterations"}  # the matrix sets these
+_BUILD_SCRIPTS = ("setup.py", "hatch_build.py", "build.py", "CMakeLists.txt", "meson.build")
 _TOX_FOLDER = "{root}/.tox"
 _MASK = "***"  # tox shows what may be a secret as stars
 # After one of these words, the next is not an option's value.
@@ -294,6 +296,9 @@ class Environment:
                 self.losses.append(("the order", f"the group {group} may run before the tests"))
         for name, value in variables.items():
             yield f"env.{name if re.fullmatch('[A-Za-z0-9_]+', name) else json.dumps(name)}", value
+        if self._config.get("package") == "sdist":  # which tox builds with those variables
+            named = named_in(self._project.root, _BUILD_SCRIPTS)
+            yield from ((f"build-env.{n}", variables[n]) for n in of_a_build(variables, named))
 
     def _variables(self) -> Iterator[tuple[str, str]]:
         for name, written in self._config.get("set_env", {}).items():

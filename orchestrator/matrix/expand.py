@@ -79,7 +79,9 @@ def expand(name: str, files: list[Layer]) -> Matrix:
             _ask_for_python(row, place)
         elif cell := _cell(name, row, values, stacks[identity], place):
             cells.append(cell)
-    return Matrix(name, description, tuple(cells), drops_a_cell, tuple(doubts))
+    used = {layer_id for identity in stacks for layer_id in identity}
+    applies = {str(layer.place): id(layer) in used for _, layer in overrides}
+    return Matrix(name, description, tuple(cells), drops_a_cell, applies, tuple(doubts))
 
 
 def name_of(matrix: str, values: Mapping[str, str], named: NamedRow | None) -> str:

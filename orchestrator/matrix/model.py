@@ -176,6 +176,7 @@ class Matrix(NamedTuple):
     description: str
     cells: tuple[Cell, ...]
     excludes: Mapping[str, bool] = MappingProxyType({})  # where each is: whether it drops a cell
+    overrides: Mapping[str, bool] = MappingProxyType({})  # likewise: whether it applies to a cell
     doubts: tuple[str, ...] = ()  # valid, but probably not what was meant
 
 

@@ -7,7 +7,7 @@ import posixpath
 import re
 import shlex
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ ARTIFACT = "ORCHESTRATOR_ARTIFACT"
 BEFORE = "ORCHESTRATOR_BEFORE"
 _WHERE = "ORCHESTRATOR_WHERE"
 MINUTES_WITHOUT_TESTS = 20
+_END_IF_FAILED = '_status=$?; [ "$_status" = 0 ] || exit "$_status"'
 # uv's cache does not notice that the source in a local folder has changed.
 UV_INSTALL = "uv tool install --python '>=3.10' --reinstall-package nox-orchestrator"
 NO_INSTALL = f"set the CI variable {INSTALL}, or generate this file with --install"
@@ -147,8 +148,17 @@ grep -qs '^{{"timings":' {file} || echo '{{"timings": {{}}}}' > {file}
 """
 
 
-def posix_line(step: Table) -> str:
-    """Return a step of `ci.before` as text for the one POSIX shell that runs a whole job."""
+def in_turn(lines: Iterable[str]) -> str:
+    """Join shell lines so that a failure ends the job. `set -e` passes over a failed `a && b`."""
+    return f"\n{_END_IF_FAILED}\n".join(lines)
+
+
+def posix_steps(steps: Iterable[Table]) -> str:
+    """Return `ci.before` as text for the one POSIX shell that runs a whole job."""
+    return in_turn(map(_posix_line, steps))
+
+
+def _posix_line(step: Table) -> str:
     line: str = step["run"]
     if (shell := other_shell(step)) in _RUNS_TEXT:
         line = f"{_RUNS_TEXT[shell]} {shlex.quote(line)}"

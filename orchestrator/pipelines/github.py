@@ -18,7 +18,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import Ci, written_in
 from orchestrator.matrix.selection import Selected
-from orchestrator.pipelines.commands import folder_in_repository
+from orchestrator.pipelines.commands import folder_in_repository, in_turn
 from orchestrator.pipelines.jobs import Job, batches_of, jobs_of
 from orchestrator.pipelines.settings import (
     GITLAB_CONTAINER_KEYS,
@@ -167,7 +167,7 @@ def _steps(ci: Ci) -> list[Table]:
     steps: list[Table] = []
     for are_lines, same in itertools.groupby(ci.before, lambda step: _slot_of(step) == Slot()):
         if are_lines:
-            steps.append({"run": "\n".join(step["run"] for step in same)})
+            steps.append({"run": in_turn(step["run"] for step in same)})
         else:
             steps += same
     return steps

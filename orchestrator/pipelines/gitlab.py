@@ -204,7 +204,7 @@ def _test(pipeline: Pipeline, job: Job) -> Table:
     else:
         if job.ci.container:
             table["before_script"] = [commands.PROVIDE_GIT, *_sh_setup(pipeline)]
-        if before := "\n".join(map(commands.posix_line, job.shell_steps)):
+        if before := commands.posix_steps(job.shell_steps):
             table["variables"].update(_variables({commands.BEFORE: before}))
         table["script"] = _sh_script(pipeline, job, before)
     out = f"{pipeline.folder}{commands.RECORDS}/{job.artifact}"

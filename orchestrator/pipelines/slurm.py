@@ -66,7 +66,10 @@ def _timings(pipeline: Pipeline) -> str:
 
 def _sbatch_options(job: Job) -> list[str]:
     if (system := job.axes.get("os", "linux")) != "linux":
-        raise UsageError(f"{job.first.id}: Slurm has no {system} nodes; add --where os=linux")
+        raise UsageError(
+            f"{job.first.id}: Slurm has no {system} nodes; name the cells to run, "
+            "or add --where os=linux, which also leaves out those with no `os`"
+        )
     options = [f"--job-name={job.name}"]
     if job.ci.runs_on is not None:
         if not (partitions := labels_of(job.ci.runs_on)):
@@ -95,7 +98,8 @@ def _test(pipeline: Pipeline, job: Job, wheels: str | None, copy: bool) -> str:
         excludes = shell_line([f"--exclude=./{name}" for name in not_copied])
         lines.append(_COPY.format(excludes=excludes))
     if job.shell_steps:
-        lines += [*map(commands.posix_line, job.shell_steps), 'cd "$orchestrator_root"']
+        steps = commands.posix_steps(job.shell_steps)
+        lines.append(commands.in_turn([steps, 'cd "$orchestrator_root"']))
     # With exec, Slurm waits for the run to write its reports after a signal.
     lines.append(f"exec {run}")
     return _with_heredoc(shell_line(["submit", job.artifact, *_sbatch_options(job)]), lines)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from orchestrator.errors import UsageError
-from orchestrator.protocol.ids import module_of
+from orchestrator.protocol.ids import TestId, function_of, module_of
 from orchestrator.protocol.outcomes import FAILING
 from orchestrator.record.builder import attempts_of
 from orchestrator.record.causes import grouped
@@ -73,9 +73,11 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
     if commit:
         dirty = any(record["source"]["dirty"] for record in live if "source" in record)
         merged["source"] = {"commit": commit, "dirty": dirty}
+    is_dirty = any(record["source"]["dirty"] for record in records if "source" in record)
     for cell in cells:
         cell_parts = parts.get(cell["id"], [])
-        _recall_failures(cell, [part for part in cell_parts if id(part) not in kept])
+        replaced = [part for part in cell_parts if id(part) not in kept]
+        _recall_failures(cell, replaced, may_be_gone=is_dirty)
         counted = {part.get("started") for part in standing.get(cell["id"], [])}
         dropped = (part for part in cell_parts if part.get("started") not in counted)
         if any(part["verdict"] == "failed" and "settings" in part for part in dropped):
@@ -86,14 +88,20 @@ def merge(records: Sequence[Record], expected: Mapping[str, Expected] | None = N
     return merged
 
 
-def _recall_failures(cell: Cell, replaced: list[Cell]) -> None:
-    """Make a test `flaky` if it failed in a job that a whole later run has replaced."""
+def _recall_failures(cell: Cell, replaced: list[Cell], may_be_gone: bool) -> None:
+    """Make a test `flaky` if it failed in a job that a whole later run has replaced.
+
+    If that run lacks it, as one of another project with the same cell would, the failure stands.
+    """
     earlier = (test for part in replaced for test in part["tests"])
     failed = {test["id"]: test for test in earlier if test["outcome"] in EVER_FAILED}
     tests = [
         _flaky(failed[test["id"]], test) if test["id"] in failed and _is_green(test) else test
         for test in with_commands(cell["tests"])
     ]
+    if failed and not may_be_gone:
+        met = {holder for test in tests for holder in TestId.parse(test["id"]).holders()}
+        tests += [test for name, test in failed.items() if function_of(name) not in met]
     cell["tests"] = sorted(without_commands(tests), key=lambda test: module_of(test["id"]))
 
 

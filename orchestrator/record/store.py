@@ -66,6 +66,8 @@ def open_records(
                     continue
                 raise UsageError(f"{path}: no such file or folder; name a run's --out folder")
             found = list(_find(path, skip and skip.resolve(), unpacked))
+            if skip and not found and path.resolve() == skip.resolve() and (path / REPORT).exists():
+                raise UsageError(f"--out {skip}: holds a record to merge; name another folder")
             if not found and not may_be_empty:
                 raise UsageError(f"{path}: holds no {REPORT} or {JOURNAL}; name a run's folder")
             stored += [Stored(file.parent, _read(file, label)) for file, label in found]
@@ -100,6 +102,9 @@ def _find(
     elif (path / JOURNAL).is_file():
         source = path / REPORT if (path / REPORT).is_file() else path / JOURNAL
         yield source, str(source)
+        # nox gives each of several sessions a folder within --out, where an older run may lie.
+        for journal in sorted(path.glob(f"*/{JOURNAL}")) if skip else ():
+            yield from _find(journal.parent, skip, unpacked, zips_left)
     elif (path / REPORT).is_file() and path.resolve() != skip:
         yield path / REPORT, str(path / REPORT)
     else:

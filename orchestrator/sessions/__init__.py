@@ -19,6 +19,7 @@ from orchestrator.cli.shared import say
 from orchestrator.errors import EXIT_INTERRUPTED, UsageError
 from orchestrator.machine import host
 from orchestrator.matrix.axes import id_part
+from orchestrator.matrix.expand import name_of
 from orchestrator.matrix.model import Cell, Matrix, Project
 from orchestrator.matrix.project import matrix_files, read_project
 from orchestrator.matrix.selection import Selected, select
@@ -44,6 +45,8 @@ def _sessions_of(matrix: Matrix) -> Iterator[_Session]:
     for cell in matrix.cells:
         # Only cells carry tags and a Python, so that -t and -p pick each test once.
         tags = [id_part(axis, value) for axis, value in cell.axes.items()]
+        if cell.id != name_of(matrix.name, cell.axes, None):
+            tags.append(cell.row.id if cell.row else cell.id.removeprefix(f"{matrix.name}-"))
         machine, within = host.foreign(cell.axes), (matrix.name, cell.id)
         yield _Session(cell.id, "", within[:1], machine, cell.axes.get("python", False), tags)
         yield from (_Session(f"{cell.id}-{name}", "", within, machine) for name in cell.group_names)
@@ -102,6 +105,7 @@ class _Sessions:
             say(f"warning: {first}")
         self._sessions = {session.name: session for session in sessions}
         self._claimed: set[str] = set()
+        self._red: set[str] = set()  # the cells of runs that failed
 
     def register(self) -> None:
         earlier = nox_internals.registered_sessions()
@@ -149,16 +153,21 @@ class _Sessions:
         sound = (self._sessions.get(name) for name in invocation.chosen or ())
         chosen = {other.name for other in sound if other and not other.problems}
         # To skip a session that was asked for would be green, so in doubt it counts as named.
-        if invocation.named is not None and ours.name not in invocation.named:
+        is_parallel, is_required = (
+            bool(invocation.is_parallel),
+            ours.name in (invocation.required or ()),
+        )
+        names = {ours.name, ours.name if is_parallel else f"{ours.name}-{ours.python}"}
+        if invocation.named is not None and names.isdisjoint(invocation.named):
             if _is_alias(ours.name, invocation.named):
                 session.skip("nox took another name for this one; it was not asked for")
-            if ours.machine:
+            if ours.machine and (is_parallel or self._has_work_here(invocation.chosen or ())):
                 session.skip(f"it is for {ours.machine}")
-        if not ours.machine and (wider := chosen.intersection(ours.within)):
+        if not (ours.machine or is_required) and (wider := chosen.intersection(ours.within)):
             session.skip(f"it is part of {min(wider)}")
         from orchestrator.cli.run import run_selection
 
-        args, is_parallel = _parse(session.posargs), bool(invocation.is_parallel)
+        args = _parse(session.posargs)
         args.install_only |= bool(invocation.install_only)
         if invocation.forbids_downloads:
             args.download_python = "never"
@@ -172,12 +181,20 @@ class _Sessions:
         selection = _narrowed(whole, lambda cell, group: (cell.id, group) in kept)
         if not selection:
             session.skip("--where or --group leaves it out")
+        if is_required and not self._red.isdisjoint(cell.id for cell, *_ in selection):
+            session.error("it was part of a run that failed")  # a skip would let its dependents run
         if not (selection := self._unclaimed(selection, is_parallel)):
             session.skip("another session has its tests")
         code, verdict = run_selection(self._project.root, selection, args, under_nox=True)
+        self._red.update(cell.id for cell, *_ in selection if code)
         if verdict == "partial" and not code:  # nox has no word for it, and "successful" is false
             session.skip("partial: the groups that need a GPU did not run")
         return code
+
+    def _has_work_here(self, chosen: Collection[str]) -> bool:
+        return any(
+            name not in self._sessions or not self._sessions[name].machine for name in chosen
+        )
 
     def _unclaimed(self, selection: list[Selected], is_parallel: bool) -> list[Selected]:
         """Take the groups that no other session has taken.

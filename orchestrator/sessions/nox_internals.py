@@ -19,6 +19,7 @@ class Invocation(NamedTuple):
 
     chosen: frozenset[str] | None  # every session that this process runs
     named: frozenset[str] | None  # by -s, unless -t or -k has made nox ignore that
+    required: frozenset[str] | None  # by the `requires` of a chosen session
     changes_python: bool | None  # --force-python or --extra-python
     install_only: bool | None
     forbids_downloads: bool | None
@@ -28,7 +29,7 @@ class Invocation(NamedTuple):
 def _unless_moved(read: Callable[[], _Value]) -> _Value | None:
     try:
         return read()
-    except (AttributeError, ImportError, TypeError):
+    except (AttributeError, ImportError, TypeError, KeyError):
         return None
 
 
@@ -36,16 +37,21 @@ def invocation_of(session: nox.Session) -> Invocation:
     config: Any = _unless_moved(lambda: session._runner.global_config)
     manifest: Any = _unless_moved(lambda: session._runner.manifest)
 
-    def chosen() -> frozenset[str]:
-        return frozenset(runner.name for runner in (*manifest._consumed, *manifest._queue))
+    def runners() -> list[Any]:
+        return [*manifest._consumed, *manifest._queue]
+
+    def required() -> frozenset[str]:
+        requiring = (runner for runner in runners() if runner.func.requires)
+        return frozenset(dep.name for each in requiring for dep in each.get_direct_dependencies())
 
     def named() -> frozenset[str]:
         is_by_name = config.tags is None and not config.keywords
         return frozenset((config.sessions or ()) if is_by_name else ())
 
     return Invocation(
-        chosen=_unless_moved(chosen),
+        chosen=_unless_moved(lambda: frozenset(runner.name for runner in runners())),
         named=_unless_moved(named),
+        required=_unless_moved(required),
         changes_python=_unless_moved(lambda: bool(config.force_pythons or config.extra_pythons)),
         install_only=_unless_moved(lambda: bool(config.install_only)),
         forbids_downloads=_unless_moved(lambda: config.download_python == "never"),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import yaml
-from harness import CELL, REPOSITORY
+from harness import CELL, REPOSITORY, posix_only
 
 ODD = "a'b\"c $HOME ${{ github.token }}\n#`x`"
 
@@ -161,3 +161,28 @@ def test_the_migration_guide_keeps_every_row(project):
         assert ("deps = " in shown) == ("numpy" in row)
         assert "numpy" not in row or f'"numpy=={row["numpy"]}"' in shown
         assert f"{job['name']}  " in blocks["console"]
+
+
+@posix_only
+def test_a_step_that_fails_before_an_and_ends_the_job(project):
+    project.matrix('ci.before = ["false && true", "echo went on"]')
+    [job] = json.loads(project.cli("ci", "github").expect(0).stdout)["include"]
+    [on_gitlab] = (
+        job
+        for job in generated(project, "gitlab").values()
+        if "script" in job and "ORCHESTRATOR_BEFORE" in job.get("variables", {})
+    )
+    for text in (job["before"]["step1"]["run"], on_gitlab["variables"]["ORCHESTRATOR_BEFORE"]):
+        text = text["value"] if isinstance(text, dict) else text
+        assert project.call("sh", "-ec", text.replace("$$", "$")).expect(1).stdout == ""
+
+
+def test_check_objects_to_a_group_or_an_override_that_no_cell_has(project):
+    project.write("tests/test_a.py")
+    groups = 'groups.unit.paths = "tests"\ngroups.lint.command = ["true"]'
+    project.matrix(
+        f'tests = false\n{groups}\noverrides = [{{ when.python = "3.99", threads = 1 }}]'
+    )
+    said = project.cli("check").expect(2).stderr
+    assert "groups.unit: can get no test, since `tests = false`" in said
+    assert "applies to no cell" in said

@@ -436,3 +436,8 @@ def test_a_quicker_way_with_hooks_is_proposed_as_a_comment(init, project, hook, 
     text = (project.root / "matrices/tests.toml").read_text()
     assert re.findall(r"(?m)^.*(?:collect|session-hooks) = .*", text) == lines
     assert (f"tests/conftest.py has {hook}" in text) == bool(lines)
+
+
+def test_tests_outside_the_folder_of_pytests_settings_are_named(init, project):
+    init({"tests/pytest.ini": "[pytest]", "tests/test_a.py": PASSING, "pkg/test_b.py": PASSING})
+    assert "leaves out pkg/test_b.py" in (project.root / "matrices/tests.toml").read_text()

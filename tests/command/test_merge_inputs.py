@@ -117,3 +117,28 @@ def test_a_job_that_ran_less_neither_hides_a_failure_nor_changes_its_command(pro
     assert not merged.cell.get("pytest_args")
     assert "shard 1/2" in project.reporting("merge", installed, half).expect(1).problems
     project.reporting("merge", installed).expect(1)
+
+
+def red(**changes):
+    return good(tests=[{**TEST, "outcome": "failed", "message": "no"}], **changes)
+
+
+def test_an_old_record_does_not_hide_the_later_ones_in_its_folder(project, merge):
+    for folder, record in (("in", good()), ("in/m", red(started=6))):
+        project.write(f"{folder}/journal.jsonl")
+        project.write(f"{folder}/report.json", json.dumps(record))
+    assert merge("in")[0] == 1
+
+
+def test_an_input_is_not_overwritten_unread(project, merge):
+    before = project.write("out/report.json", json.dumps(red())).read_text()
+    project.write("in/report.json", json.dumps(good()))
+    assert merge("out", "in", "--expect", "m")[0] == 2
+    assert (project.root / "out/report.json").read_text() == before
+
+
+def test_a_failure_stands_if_the_later_job_has_no_such_test(project, merge):
+    project.write("in/core/report.json", json.dumps(red()))
+    other = good(started=6, tests=[{**TEST, "id": "t.py::other"}])
+    project.write("in/cli/report.json", json.dumps(other))
+    assert merge("in")[0] == 1

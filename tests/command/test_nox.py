@@ -130,6 +130,24 @@ def test_a_cell_for_another_machine_fails_only_if_it_is_named(project):
     project.nox("-t", f"py{PYTHON}").expect(0)
     assert ran(project) == ["a ipc", "a rest"]
     assert "this cell is for ppc64le" in project.nox("-s", "m", f"{CELL}-ppc64le").expect(1).stderr
+    project.nox("-t", "ppc64le").expect(1)
+    project.nox("-s", "own", f"{CELL}-ppc64le-{PYTHON}").expect(1)
+
+
+@pytest.mark.parametrize("order", [("publish", "m"), ("m", "publish")])
+def test_a_session_that_requires_a_red_cell_does_not_run(project, order):
+    needy = f"@nox.session(python=False, requires=['{CELL}-a'])\ndef publish(s): open('out', 'w')"
+    project.write("noxfile.py", f"import nox\n{NOXFILE}{needy}")
+    project.write("test_bad.py", "def test_bad(): assert 0")
+    project.nox("-s", *order).expect(1)
+    assert not (project.root / "out").exists()
+
+
+def test_a_rows_id_is_a_tag(project):
+    rows = f'[[rows]]\nid = "oldest"\nn = "1"\n[[include]]\nid = "extra"\npython = "{PYTHON}"'
+    project.matrix(axes=rows)
+    listed = json.loads(project.nox("-l", "--json", "-t", "oldest", "extra").expect(0).stdout)
+    assert [entry["tags"][-1] for entry in listed] == ["oldest", "extra"]
 
 
 MISTAKES = {"threds = 1": "threds: unknown key", 'tests = ["a': "not valid TOML"}

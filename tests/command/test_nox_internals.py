@@ -24,11 +24,15 @@ NOXFILE = """
 
     @nox.session(python=False, tags=["all"])
     def last(session): pass
+
+    @nox.session(python=False, requires=["probe"])
+    def needy(session): pass
 """
-EVERY_SESSION = ["first", "last", "probe"]
+EVERY_SESSION = ["first", "last", "needy", "probe"]
 PLAIN = {
-    "chosen": EVERY_SESSION,
+    "chosen": ["first", "last", "probe"],
     "named": [],
+    "required": [],
     "changes_python": False,
     "install_only": False,
     "forbids_downloads": False,
@@ -42,6 +46,7 @@ PLAIN = {
     ("args", "differences"),
     [
         ("-s last -t all", {}),
+        ("-s needy", {"chosen": ["needy", "probe"], "named": ["needy"], "required": ["probe"]}),
         (
             "-s probe --install-only --download-python never --extra-python 3.12",
             {"chosen": ["probe"], "named": ["probe"], "install_only": True}

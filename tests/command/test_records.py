@@ -187,3 +187,12 @@ def test_a_failure_that_is_skipped_here_is_not_taken_for_a_pass(project):
     out = project.run(env={"HARDWARE": "1"}).expect(1).out
     assert "is skipped on this machine" in project.reporting("repro", out).expect(3).stderr
     assert "it is skipped: no hardware" in project.cli("triage", out).expect(1).stdout
+
+
+def test_repro_is_not_green_without_the_module_that_failed(project):
+    project.matrix()
+    project.write("test_a.py", "def test_a(): pass")
+    broken = project.write("test_b.py", "import absent")
+    out = project.run().expect(1).out
+    broken.unlink()
+    assert "test_b.py failed in the record" in project.reporting("repro", out).expect(3).stderr

@@ -238,3 +238,10 @@ def test_a_python_by_its_path_is_asked_and_a_variable_named_after_tox_is_kept(pr
     convert(project, f"[tox]\nenv_list = own\n[testenv]\nskip_install = true\n{settings}")
     matrix = (project.root / "matrices/tests.toml").read_text()
     assert '"3.14t"' in matrix and 'env.TOX_MODE = "strict"' in matrix
+
+
+def test_a_variable_that_the_build_reads_reaches_the_build(project):
+    project.write("setup.py", "import os\nos.getenv('PURE')")
+    text = "[tox]\nenv_list = PY-a\n[testenv]\ncommands = pytest\nsetenv =\n  PURE = 1\n  OTHER = 2"
+    [cell] = convert(project, text)[0].values()
+    assert (cell.install.build_env, cell.env) == ({"PURE": "1"}, {"PURE": "1", "OTHER": "2"})
