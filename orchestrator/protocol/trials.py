@@ -79,6 +79,7 @@ class Outcome(TypedDict, total=False):
     ended: bool
     forked: bool
     signal: str  # that ended its fork
+    exit_code: int  # of its fork, if not 0
     void: str  # why it says nothing
     error: str  # one line
     details: str
@@ -97,6 +98,7 @@ class Outcome(TypedDict, total=False):
     files: list[str]  # that it writes outside the temporary folders
     longest_wait: float
     has_native_code: bool
+    has_turned_gil_on: bool  # in a cell where it must stay off
     # Of a pause.
     held: Held
     other_held: Held

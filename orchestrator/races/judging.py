@@ -94,14 +94,15 @@ def symptom(trial: Trial, outcome: Outcome) -> RaceKind | None:
     stacks = outcome.get("stacks", "")
     if "Timeout (" in stacks:  # from faulthandler, which may itself crash as it reads the stacks
         return "deadlock"
-    return "crash" if "signal" in outcome or _FATAL.search(stacks) else None
+    return "crash" if outcome.keys() & {"signal", "exit_code"} or _FATAL.search(stacks) else None
 
 
 def error_of(outcome: Outcome) -> str:
-    fatal = _FATAL.search(outcome.get("stacks", ""))
-    return outcome.get("error") or (
-        fatal[1] if fatal else outcome.get("signal", "no thread gets any further")
-    )
+    stacks, otherwise = outcome.get("stacks", ""), "no thread gets any further"
+    if "exit_code" in outcome and "Timeout (" not in stacks:
+        otherwise = f"the process exits with {outcome['exit_code']}"
+    fatal = _FATAL.search(stacks)
+    return outcome.get("error") or (fatal[1] if fatal else outcome.get("signal", otherwise))
 
 
 def checks(suspect: Suspect) -> dict[str, Trial]:
@@ -157,7 +158,8 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
         return None
     suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
     if not shown["again"] == shown["once more"] == suspect.kind:
-        return Verdict("unknown", suspect, suspect.state)
+        is_certain = suspect.kind in ("crash", "sanitizer")
+        return Verdict("library" if is_certain else "unknown", suspect, suspect.state)
     # A cache can hide from the controls that one copy's patch ends under the other's call.
     for file, function, state in survey["patched"]:
         if (file, function) == suspect.place[::2] and suspect.kind == "interleaving":

@@ -79,6 +79,11 @@ class Rounds:
                 else "no worker ran"
             )
             raise CannotRun(f"{self._job.cell.id}: no trial could be run: {why}".strip())
+        for number, outcome in outcomes.items():
+            if outcome.get("has_turned_gil_on"):
+                raise CannotRun(
+                    f"{trials[number].test} turns the GIL on; `run` names the extension"
+                )
         busy = sum(outcome.get("seconds", 0) for outcome in outcomes.values())
         self.overhead = max(0.1, ((time.time() - began) * min(self.workers, count) - busy) / count)
         self.may_fork &= all(outcome.get("forked") for outcome in outcomes.values())

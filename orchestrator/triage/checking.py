@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 
+from orchestrator.errors import UsageError
 from orchestrator.matrix import model
 from orchestrator.matrix.project import load_project
 from orchestrator.record.causes import Failure
@@ -40,6 +41,7 @@ class Checker:
         self._runner = runner
         self._report = report
         self._original_texts: dict[str, str] = {}
+        self._written: dict[str, bytes] = {}
         self._left_out: set[Key] = set()  # failures that no change to the matrix mends
         self._unrepeatable: set[Key] = set()  # tests that fail with iterations on one thread too
         self._groups: dict[Key, str] = {}  # of each test, when it last ran
@@ -86,8 +88,11 @@ class Checker:
         findings, record = list(self._findings.values()), self._runner.record
         edits = list(remedies.edits(findings, self._before, record, self._original_texts))
         for edit in edits:
+            if self._written.get(edit.name) not in (None, edit.path.read_bytes()):
+                raise UsageError(f"{edit.name} was edited during the check; run triage again")
             self._original_texts[edit.name] = edit.before
             edit.write()
+            self._written[edit.name] = edit.path.read_bytes()
         project = load_project(self._before.root)
         for cell in project.cells:
             if job := self._recorded_jobs.get(cell.id):

@@ -56,8 +56,11 @@ class Move(NamedTuple):
 
 def chooses_last(text: str, move: Move) -> bool:
     """Whether the move's group will stand just before the catch-all, and take only its tests."""
-    is_inline = isinstance(tomlkit.parse(text).get("groups"), InlineTable)
-    is_in_place = move.name not in move.cell.group_names[:-2]
+    written = tomlkit.parse(text).get("groups", {})
+    is_inline, choosers = isinstance(written, InlineTable), move.cell.group_names[:-1]
+    # A new group follows the file's own, and so comes before those that it inherits.
+    is_new_and_last = move.name not in choosers and all(name in written for name in choosers[-1:])
+    is_in_place = is_new_and_last or choosers[-1:] == [move.name]
     is_from_catch_all = move.cell.group(move.origin).is_catch_all
     return is_from_catch_all and is_in_place and not (move.when or is_inline)
 

@@ -177,10 +177,11 @@ def _mended(text: str, needs: list[_Need], matrix: Matrix, recorded: Recorded) -
             settings.pop("fixtures", None)
         name = remedy.name if cell.group(origin).is_catch_all else f"{origin}-{remedy.name}"
         move = Move(cell, origin, name, settings, dict(cell.axes) if only_in else {})
+        barred = () if matrix_text.chooses_last(text, move) else _of_other_groups(same, recorded)
         if remedy is _ONE_THREAD:
-            choices = _choices(same, recorded, may_rob=not matrix_text.chooses_last(text, move))
+            choices = _choices(same, recorded, barred)
         else:
-            choices = choose([need.test for need in same], [])
+            choices = choose([need.test for need in same], [], barred)
         if remedy.key == "threads":
             gone[origin].update(*(choice.functions for choice in choices))
             gone[origin].update(_taken_by(choices, sharing, recorded))
@@ -206,8 +207,16 @@ def _is_alike_in_all(matrix: Matrix, group: str) -> bool:
     return len(tables) == 1
 
 
-def _choices(needs: list[_Need], recorded: Recorded, may_rob: bool) -> list[Choice]:
-    """Choose the entries for one move. `may_rob`: they could take tests from other groups too."""
+def _of_other_groups(needs: list[_Need], recorded: Recorded) -> set[Entry]:
+    """The entries that would take a test from a group that the move is not about."""
+    cells = (recorded.get(cell, {}) for cell in {need.cell.id for need in needs})
+    origin = needs[0].origin.name
+    others = (id for tests in cells for id, test in tests.items() if test["group"] != origin)
+    return {Entry("paths", path) for other in others for path in TestId.parse(other).holders()}
+
+
+def _choices(needs: list[_Need], recorded: Recorded, barred: Collection[Entry]) -> list[Choice]:
+    """Choose the entries for a move to one thread."""
     origin = needs[0].origin.name
     cells = dict.fromkeys(need.cell.id for need in needs)
     tests = {id: test for cell in cells for id, test in recorded.get(cell, {}).items()}
@@ -219,10 +228,6 @@ def _choices(needs: list[_Need], recorded: Recorded, may_rob: bool) -> list[Choi
         for test in tests.values()
         if test["group"] == origin and (test["threads"] > 1 or test["id"] in racing)
     ]
-    others = (TestId.parse(id) for id, test in tests.items() if test["group"] != origin)
-    barred = (
-        {Entry("paths", path) for other in others for path in other.holders()} if may_rob else ()
-    )
     sharers = grouped((need.state, function_of(need.test)) for need in needs if need.state)
     return choose(racing, copied, barred, sharers)
 
@@ -239,8 +244,8 @@ def _taken_by(choices: list[Choice], needs: list[_Need], recorded: Recorded) -> 
 
 def _reason_for(choice: Choice, needs: Mapping[str, _Need]) -> str:
     """The comment beside an entry. `needs` are by function."""
-    if choice.entry.value in needs and choice.entry.key == "paths":
-        return needs[choice.entry.value].reason
+    if (function := function_of(choice.entry.value)) in needs and choice.entry.key == "paths":
+        return needs[function].reason
     met = [needs[function] for function in choice.functions]
     explained = sorted((need for need in met if need.state), key=lambda need: not need.crashes)
     reasons = list(dict.fromkeys(need.reason for need in explained))[:2]
@@ -267,7 +272,7 @@ def choose(
 ) -> list[Choice]:
     """Choose few entries that take the `racing` tests, and few others of the `copied` ones.
 
-    A function races with all of its parameters, so that is the narrowest entry. A fixture, module
+    A function races with all of its parameters, so that is the usual entry. A fixture, module
     or class stands for several where enough of its tests race that the rest probably can too.
     `barred` are wider entries that would take tests from other groups; with any, so are `uses`.
     `sharers` are the functions that share each state. They get one entry if that wastes little.
@@ -338,7 +343,10 @@ def choose(
         allowance = max(0, allowance - count(lost) * (_MOST_LOST if is_the_cause(best) else 1))
         innocent -= lost
         left = {function: None for function in left if function not in takes[best]}
-    return chosen + [
-        Choice(Entry("paths", function), [function], count([function]), count([function]))
-        for function in left
-    ]
+    for function in left:
+        if (entry := Entry("paths", function)) not in barred:
+            chosen.append(Choice(entry, [function], count([function]), count([function])))
+        else:  # some of its parameters are in another group
+            ids = (test for test in racing if function_of(test) == function)
+            chosen += [Choice(Entry("paths", test), [function], 1, 1) for test in ids]
+    return chosen

@@ -197,6 +197,11 @@ def test_the_module_that_turns_the_gil_on_is_named(project, old_extension, sourc
         assert project.run().expect(0).cell["facts"]["gil_enabled"] == is_on
 
 
+def test_races_does_not_pass_with_the_gil_on(project, old_extension):
+    project.write("test_a.py", "def test_a():\n    import needs_the_gil")
+    assert "test_a turns the GIL on" in project.reporting("races").expect(3).problems
+
+
 @pytest.mark.skipif(PYTHON.endswith("t"), reason="needs a GIL build")
 def test_python_gil_does_not_reach_a_gil_build(project):
     project.write("test_a.py", "import os\ndef test_a(): assert 'PYTHON_GIL' not in os.environ")

@@ -327,7 +327,8 @@ def test_no_trial_changes_a_file_of_the_projects(project):
     project.write(
         "tests/test_a.py",
         """
-        import os, pathlib, shutil, pytest
+        import os, pathlib, shutil, sqlite3, pytest
+        def test_uri(): sqlite3.connect("file:data/precious.txt?mode=rw", uri=True)
         HOME = os.getcwd()
         def test_cleans_up(tmp_path):
             os.chdir(tmp_path)
@@ -343,7 +344,8 @@ def test_no_trial_changes_a_file_of_the_projects(project):
     )
     result, _ = races(project, code=0)
     assert "pauses of tests/test_a.py::test_cleans_up say nothing" in result.stderr
-    assert result.tests["test_restores"]["message"] == "it would change the file data/precious.txt"
+    for name in ("test_restores", "test_uri"):
+        assert result.tests[name]["message"] == "it would change the file data/precious.txt"
     assert (project.root / "data/precious.txt").read_text() == "kept"
 
 
@@ -520,3 +522,25 @@ def test_a_race_in_the_librarys_own_testing_package_is_the_librarys(project):
     )
     owners = {race["file"]: race["owner"] for race in races(project)[1]}
     assert owners == {"mylib/testing/__init__.py": "library", "tests/testing.py": "test"}
+
+
+@linux_only
+def test_a_library_that_exits_under_a_pause_crashes_even_if_only_once(project, tmp_path):
+    project.matrix()
+    project.write(
+        "mylib.py",
+        """
+        import ctypes, os
+        BUSY = []
+        def solve():
+            BUSY.append(1)
+            if len(BUSY) > 1 and not os.path.exists(os.environ["ONCE"]):
+                ctypes.CDLL(None).mkdir(os.environ["ONCE"].encode(), 0o700)
+                os._exit(5)
+            BUSY.pop()
+        """,
+    )
+    project.write("test_a.py", "import mylib\ndef test_a(): mylib.solve()")
+    result, [found] = races(project, "-j1", env={"ONCE": str(tmp_path / "once")})
+    assert (found["kind"], found["owner"]) == ("crash", "library")
+    assert "exits with 5" in result.stderr

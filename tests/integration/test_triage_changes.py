@@ -139,3 +139,23 @@ def test_the_real_fixtures_that_serve_one_caller_run_once(project, fixtures):
     tests = project.run("--", "--snapshot-update", "--benchmark-disable").expect(0).tests
     for name in ("benchmark", "snapshot"):
         assert f"uses the fixture {name}" in tests[f"test_{name}"]["single_thread_reason"]
+
+
+@pytest.mark.exhaustive
+def test_an_edit_during_the_check_is_not_overwritten(project):
+    matrix = project.matrix(python=FREE_THREADED)
+    project.write("conftest.py", RUNNER)
+    project.write("test_a.py", "def test_shows(runner): assert runner()")
+    project.write(
+        "test_b.py",
+        """
+        import os
+        def test_hides(request):
+            if "HIDE" not in os.environ:
+                print("# saved meanwhile", file=open("matrices/m.toml", "a"), flush=True)
+                assert request.getfixturevalue("runner")()
+        """,
+    )
+    out = project.run(env={"HIDE": "1"}).expect(1).out
+    assert "edited during the check" in project.cli("triage", out, "--apply").expect(1).stderr
+    assert "# saved meanwhile" in matrix.read_text()

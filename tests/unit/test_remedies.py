@@ -98,3 +98,19 @@ def test_a_setting_that_the_user_wrote_stays(tmp_path, where):
     assert edit.after.startswith(edit.before.rstrip())
     assert "per-thread" not in edit.after
     assert '"all"' not in edit.after
+
+
+@pytest.mark.parametrize(
+    "text", ['extends = "_base.toml"', 'groups.g.paths = "t"\ngroups.h.paths = "u"']
+)
+def test_no_entry_takes_a_test_or_a_parameter_from_another_group(tmp_path, text):
+    write_matrix(tmp_path, text + AXES)
+    origin = "h" if "groups.h" in text else "parallel"
+    racing = [f"u/test_x.py::{name}[1]" for name in ("test_a", "test_b")]
+    tests = [{"id": name, "group": origin, "threads": 4} for name in racing]
+    tests.append({"id": "u/test_x.py::test_a[slow]", "group": "g", "threads": 1})
+    record = {"cells": [{"id": "m-py3.14t-a", "tests": tests}]}
+    [edit] = edits([race(name, origin) for name in racing], load_project(tmp_path), record)
+    edit.write()
+    [serial] = (group for group in load_project(tmp_path).cells[0].groups if group.threads == 1)
+    assert serial.paths == ("u/test_x.py::test_a[1]", "u/test_x.py::test_b")

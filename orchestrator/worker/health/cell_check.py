@@ -31,7 +31,7 @@ _IF_SHADOWED = (
 )
 
 
-def _gil_is_on() -> bool:
+def gil_is_on() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
@@ -64,7 +64,7 @@ class CellCheck:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._worker = link.config
-        self._gil_was_on = _gil_is_on()
+        self._gil_was_on = gil_is_on()
         self._gil_culprit: str | None = None
         self._libraries_read_at = 0.0
         self._bindings_were_imported = False
@@ -76,7 +76,7 @@ class CellCheck:
         version = sys.version.split()[0]
         free_threaded = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
         self._report(
-            {"python": version, "free_threaded": free_threaded, "gil_enabled": _gil_is_on()}
+            {"python": version, "free_threaded": free_threaded, "gil_enabled": gil_is_on()}
         )
         number, wants_free = self._worker["python"], self._worker["free_threaded"]
         if list(sys.version_info[: len(number)]) != number or wants_free != free_threaded:
@@ -109,20 +109,20 @@ class CellCheck:
         create_module = ExtensionFileLoader.create_module
 
         def watched(loader: ExtensionFileLoader, spec: ModuleSpec) -> Any:
-            was_on = _gil_is_on()
+            was_on = gil_is_on()
             try:
                 return create_module(loader, spec)
             finally:
-                if not was_on and _gil_is_on():
+                if not was_on and gil_is_on():
                     self._gil_culprit = spec.name
 
         ExtensionFileLoader.create_module = watched  # type: ignore[method-assign,assignment]
 
     def check_gil(self, during: str) -> None:
-        if self._gil_was_on or not _gil_is_on():
+        if self._gil_was_on or not gil_is_on():
             return
         time.sleep(0.05)  # it is on for a moment whenever another thread loads an extension
-        if not _gil_is_on():
+        if not gil_is_on():
             return
         self._gil_was_on = True
         self._report({"gil_enabled": True})

@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Audit events, each with the places of its arguments that are changed paths.
@@ -49,7 +50,13 @@ class Guard:
     def _check(self, event: str, name: Any) -> None:
         if isinstance(name, int):
             return
-        path = Path(os.path.realpath(os.fsdecode(name)))
+        name = os.fsdecode(name)
+        if event == "sqlite3.connect" and name.startswith("file:"):
+            uri = urlsplit(name)
+            if not {"mode=ro", "mode=memory"}.isdisjoint(uri.query.split("&")):
+                return
+            name = unquote(uri.path).removeprefix("/" if os.name == "nt" else "")
+        path = Path(os.path.realpath(name))
         if not self._own.isdisjoint([path, *path.parents]) or "__pycache__" in path.parts:
             return
         is_in_project = path.is_relative_to(self._root)

@@ -23,6 +23,7 @@ from ...protocol.unpatched import Real
 from ..collect.collection import Collection
 from ..compat.pytest_internals import basetemp_of, recording_warnings
 from ..cuda import driver
+from ..health.cell_check import gil_is_on
 from ..health.sanitizer import SanitizerWatch
 from ..link import Link
 from ..results import error_text
@@ -83,6 +84,8 @@ class Trials:
                 status = os.waitpid(child, 0)[1]
                 if os.WIFSIGNALED(status) and os.WTERMSIG(status) != signal.SIGKILL:
                     self._monitor.note({"signal": signal.Signals(os.WTERMSIG(status)).name})
+                elif os.WIFEXITED(status) and status:
+                    self._monitor.note({"exit_code": os.WEXITSTATUS(status)})
             else:
                 self._monitor.begin()
                 try:
@@ -158,6 +161,8 @@ class Trials:
         tracers = surveyor, Tracer(zones, pair.turns, 1)
         failure = pair.run(tracers, _SURVEY_SECONDS, _SURVEY_SECONDS, self._monitor)
         self._monitor.note(surveyor.findings())
+        if self._link.config["gil_must_stay_off"] and gil_is_on():
+            self._monitor.note({"has_turned_gil_on": True})
         self._monitor.note(
             {"longest_wait": pair.longest_wait, "has_native_code": zones.has_native_code}
         )

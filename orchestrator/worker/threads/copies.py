@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import stat
 import sys
 import tempfile
 import threading
@@ -29,6 +30,7 @@ __tracebackhide__ = True
 
 _SWITCH_SECONDS = 1e-6  # so that copies interleave on a build with the GIL too
 _ALWAYS_SHARED = "no argument, only the globals of the test and of the library"
+_TICK_SECONDS = 0.02  # by which the dates of files may lag behind the clock
 _COMPANY_SECONDS = 2  # the least that a copy waits for the others before it changes the process
 
 
@@ -58,6 +60,12 @@ class OneThreadOnly(BaseException):
     """Unwinds a copy that was about to do what only one thread may do."""
 
 
+def _is_raised(raises: Any, error: BaseException) -> bool:
+    if isinstance(raises, (type, tuple)):
+        return isinstance(error, raises)
+    return hasattr(raises, "matches") and raises.matches(error)
+
+
 class Copies:
     """Runs a test in several threads at once, and raises the worst that any copy did."""
 
@@ -78,6 +86,7 @@ class Copies:
         self._changers: set[int] = set()  # copies that have come to a change of the test's own
         self._has_let_through = False  # once one such change went ahead, so do the later ones
         self._began = 0.0
+        self._made_at = Real.time()
         self._empty_folder = contextlib.ExitStack()
         self._away: set[int | None] = set()  # copies stopped at a chdir, with none to come back
         self._stopped: dict[int | None, Change] = {}  # by copy; None is the main thread
@@ -85,7 +94,7 @@ class Copies:
         self._why_alone = ""
         self.failed_softly = 0  # copies that only a hook's report fails
         self.started = 0  # copies that have begun
-        self.is_stuck = False
+        self.is_stuck = self.is_in_teardown = False
 
     def instance_here(self) -> object:
         """The calling copy's own `self`, if it has one."""
@@ -119,6 +128,21 @@ class Copies:
             self._stop(change)
         elif self._threads > 1:
             self._changes_made[f"the test {change.text}"] = None
+
+    def before_destroying(self, path: Any, folder: int | None) -> None:
+        """Keep a stopped test's clean-up from a file that is older than the test.
+
+        The change that was stopped may have been what pointed that clean-up elsewhere.
+        """
+        if not self._stopped or (self.pool.index_here() is None and not self.is_in_teardown):
+            return
+        try:
+            status = Real.stat(path, dir_fd=folder)
+        except OSError:
+            return
+        is_old = max(status.st_mtime, status.st_ctime) < self._made_at - _TICK_SECONDS
+        if is_old and not stat.S_ISCHR(status.st_mode):
+            raise PermissionError(f"a stopped test may not change {path}")
 
     def before_single_use_fixture(self, reason: str) -> None:
         """Treat a fixture that serves one caller, and was asked for by name, as a change."""
@@ -302,9 +326,8 @@ class Copies:
             return 0
         if isinstance(error, pytest.xfail.Exception):
             return 1
-        marker = self.item.get_closest_marker("xfail")
-        excused = marker.kwargs.get("raises") if marker else None
-        return 2 if isinstance(excused, (type, tuple)) and isinstance(error, excused) else 3
+        expected = (marker.kwargs.get("raises") for marker in self.item.iter_markers("xfail"))
+        return 2 if any(_is_raised(raises, error) for raises in expected) else 3
 
     def make_fixture(self, definition: Definition, make: Callable[[], object]) -> object:
         """Make a shared fixture that a copy asks for by name, on the main thread."""

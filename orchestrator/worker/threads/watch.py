@@ -28,6 +28,7 @@ _AUDIT_EVENTS = {
     "os.unsetenv": "changes os.environ",
     "resource.setrlimit": "changes a resource limit",
 }
+_FILE_EVENTS = ("open", "os.remove", "os.rename")
 # Where Python has no audit event: the one function that every spelling of a change ends in.
 _FUNCTIONS = {
     ("_signal", "signal"): _SIGNALS,
@@ -49,20 +50,32 @@ _FUNCTIONS = {
 _MIDDLEMEN = sys.stdlib_module_names | {"_orchestrator", "_pytest", "pluggy", "mock", "freezegun"}
 
 
+def _destroyed(event: str, arguments: tuple[Any, ...]) -> Iterable[tuple[Any, int]]:
+    """The paths that a file event empties or takes away, each with its folder's descriptor."""
+    if event == "open":
+        is_emptied = arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
+        return [(arguments[0], -1)] if is_emptied else []
+    count = len(arguments) // 2
+    return zip(arguments[:count], arguments[count:], strict=True)
+
+
 class Watch:
     """Tells the running test's copies whenever one of them is about to change the process."""
 
-    def __init__(self, config: pytest.Config, copies_here: Callable[[], Copies | None]) -> None:
-        self._copies_here = copies_here
+    def __init__(self, config: pytest.Config, running: Callable[[], Copies | None]) -> None:
+        self._running = running
         self._patch = pytest.MonkeyPatch()
         self._unwatched = dict(_FUNCTIONS)
         if getattr(sys.flags, "context_aware_warnings", False):
             del self._unwatched["warnings", "catch_warnings.__enter__"]
         config.add_cleanup(self._patch.undo)
 
-        def audit(event: str, _: object) -> None:
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _AUDIT_EVENTS:
                 self._report(_AUDIT_EVENTS[event])
+            elif event in _FILE_EVENTS and (copies := running()):
+                for path, folder in _destroyed(event, arguments):
+                    copies.before_destroying(path, None if folder == -1 else folder)
 
         sys.addaudithook(audit)
 
@@ -85,7 +98,8 @@ class Watch:
 
     def _report(self, action: str) -> None:
         """Tell the copies of a change. The stack shows whether the suite or a library makes it."""
-        if not (copies := self._copies_here()):
+        copies = self._running()
+        if not copies or copies.pool.index_here() is None:
             return
         suite, installed_plugins = _files_of_suite_and_plugins(copies.item)
         callers = []
