@@ -189,7 +189,7 @@ class PytestOptions(TypedDict, total=False):
     picks_tests: bool  # paths, -k or -m were typed
     uncaptured: bool  # -s
     coverage: bool
-    coverage_threshold: float
+    coverage_report: str  # its threshold and its kinds, as text to compare
     hooks_set_coverage: bool  # a `pytest_configure` changed pytest-cov's settings
     shuffle_seed: int
     report_chars: str
@@ -282,6 +282,7 @@ class Order(TypedDict):
     stretches: list[Stretch]
     is_strict: bool  # no worker may take an earlier stretch after a later one
     related: list[str]  # tests that need the results of each other
+    dependents: list[str]  # those of them that are skipped if what they need has failed
 
 
 class Ready(TypedDict):
@@ -319,9 +320,10 @@ class Failing(TypedDict):
 
 
 class Final(TypedDict):
-    """If the worker dies from here on in the running test, no retry of that test excuses it."""
+    """While this is on, no retry of the running test would excuse the worker's death."""
 
     e: Literal["final"]
+    is_on: bool
 
 
 class Expired(TypedDict):

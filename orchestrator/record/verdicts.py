@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.errors import EXIT_INTERRUPTED
-from orchestrator.protocol.ids import COMMANDS
 from orchestrator.record.types import (
     FAILING,
     OUTCOMES,
@@ -103,11 +102,13 @@ def _thinly_threaded(cell: Cell) -> Iterator[str]:
 
 def _ran_only_commands(cell: Cell) -> bool:
     """Whether pytest skipped all that it found, or found nothing in the `tests` that are set."""
-    outcomes = {test["outcome"] for test in cell["tests"] if module_of(test["id"]) != COMMANDS}
-    groups = (group_settings(cell, group) for group in cell.get("groups", []))
-    return outcomes.issubset(NEVER_RAN) and any(
-        outcomes or group.get("tests") for group in groups if not group.get("command")
-    )
+    groups = {name: group_settings(cell, name) for name in cell.get("groups", [])}
+    commands = {name for name in groups if groups[name].get("command")}
+    if not commands or commands == groups.keys():
+        return False
+    outcomes = {test["outcome"] for test in cell["tests"] if test["group"] not in commands}
+    expects_tests = cell["settings"].get("tests") and not cell.get("narrowed")
+    return outcomes.issubset(NEVER_RAN) and bool(outcomes or expects_tests)
 
 
 def _settle_cell(cell: Cell) -> None:
@@ -126,9 +127,9 @@ def _settle_cell(cell: Cell) -> None:
             add(f"{len(gaps)} planned tests or modules did not run, the first {gaps[0]['id']}")
         elif outcomes.issubset(NEVER_RAN) and not is_partial and not missing_shards(cell):
             add("every test was skipped" if outcomes else "no test ran")
+        elif not (is_partial or missing_shards(cell)) and _ran_only_commands(cell):
+            add("no test of pytest's ran, only commands; if that is meant, set tests = false")
         elif not (cell.get("narrowed") or missing_shards(cell)):
-            if not is_partial and _ran_only_commands(cell):
-                add("no test of pytest's ran, only commands; if that is meant, set tests = false")
             for message in _thinly_threaded(cell):
                 add(message)
     cell.pop("problems", None)

@@ -245,8 +245,6 @@ class Loop:
         about.update(_own_time_limit(item))
         self._link.begin("test", test_id, about)
         self._results.begin(item)
-        if is_final := not self._collection.may_be_retried(item):
-            self._link.emit({"e": "final"})
         started, listed = Real.time(), len(vars(item.session)["items"])
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if len(vars(item.session)["items"]) > listed:
@@ -268,8 +266,6 @@ class Loop:
         if self._membership.feed and result["outcome"] in FAILING and not had_failed:
             self._membership.feed.add_failure(item, result["details"])
         self._facts.check_gil(test_id)
-        if is_final and result["outcome"] in FAILING:
-            result["final"] = True
         for attempt in attempts:
             attempt["threads"], attempt["at"] = result["threads"], started
             if item.nodeid != test_id:

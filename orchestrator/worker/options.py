@@ -59,14 +59,13 @@ class Options:
         self.asks_for_xdist = self.schedules_groups = False
         self.running: tuple[pytest.Item, str] | None = None  # the last test begun, and its group
         self._coverage_settings = ""
-        self._given_threshold: float | None = None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early = early_config.known_args_namespace
         xdist.turn_off(early)
         if cov.is_measured(early):
-            self._given_threshold = early.cov_fail_under
+            self.taken["coverage_report"] = repr((early.cov_fail_under, early.cov_report))
             cov.divert(early, self._worker)
             if self._worker["threads"] > 1:
                 cov.measure_threads()
@@ -117,7 +116,7 @@ class Options:
         given = Counter(config.option.file_or_dir) - Counter(self._worker["tests"])
         typed = [argument for argument in self._worker["typed"] if given[argument]]
         if typed:  # an option's value may be the same word as a path in `addopts`
-            paths = pytest_internals.parse_arguments(config, self._worker["typed"]).file_or_dir
+            paths = pytest_internals.paths_among(config, self._worker["typed"])
             typed = [argument for argument in typed if argument in paths]
         if typed:
             config.args = typed
@@ -147,8 +146,6 @@ class Options:
         if cov.settings_of(config) != self._coverage_settings:
             self.taken["hooks_set_coverage"] = True
             cov.divert(config.known_args_namespace, self._worker)
-        if "coverage" in self.taken:
-            self.taken["coverage_threshold"] = cov.threshold_of(config, self._given_threshold)
         # Another plugin's `pytest_configure` may have named the file.
         if path := self.taken.get("xmlpath") or getattr(config.option, "xmlpath", None):
             self.taken["xmlpath"] = os.path.abspath(os.path.expanduser(os.path.expandvars(path)))

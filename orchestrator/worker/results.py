@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import re
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from ..protocol import selectors
 from ..protocol.messages import bounded
 from ..protocol.outcomes import Outcome, Result, Subtest, without_colours
-from .compat.pytest_internals import fixtures_that_raised
+from .compat.pytest_internals import surround_teardowns
 from .junit import JUNIT
 from .link import Link
 
@@ -139,14 +139,31 @@ class Results:
         self._reports: list[pytest.TestReport] = []
         self._item: pytest.Item | None = None
         self._has_ended_anothers = False  # a fixture that the running test does not use
+        self._has_shared_error = False  # from that, or from a fixture that outlasts modules
         self.failed_reports = 0  # of the tests that were summed up
 
-    def begin(self, item: pytest.Item) -> None:
-        self._item, self._has_ended_anothers = item, False
+    def pytest_configure(self, config: pytest.Config) -> None:
+        surround_teardowns(config, self._tearing_down)
 
-    def _is_anothers(self, fixture: pytest.FixtureDef[object]) -> bool:
-        names = getattr(self._item, "fixturenames", ())
-        return fixture.scope != "function" and fixture.argname not in names
+    def begin(self, item: pytest.Item) -> None:
+        self._item = item
+        self._has_ended_anothers = self._has_shared_error = False
+
+    @contextlib.contextmanager
+    def _tearing_down(self, fixture: pytest.FixtureDef[object]) -> Iterator[None]:
+        """Watch a shared fixture end. A retry of a test that does not use it would not meet it."""
+        is_anothers = fixture.argname not in getattr(self._item, "fixturenames", ())
+        self._has_ended_anothers |= is_anothers
+        if tells := is_anothers and not self._link.is_in_forked_child:
+            self._link.emit({"e": "final", "is_on": True})
+        try:
+            yield
+        except BaseException:
+            self._has_shared_error |= is_anothers or fixture.scope in ("session", "package")
+            raise
+        finally:
+            if tells:
+                self._link.emit({"e": "final", "is_on": False})
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -155,29 +172,11 @@ class Results:
         report = yield
         if call.excinfo and isinstance(item, pytest.DoctestItem):
             vars(report)["doctest_summary"] = _doctest_summary(call.excinfo.value)
-        if call.excinfo and call.when == "teardown" and hasattr(report, "wasxfail"):
-            # Which test a worker ends with is our choice, so its xfail must not cover for these.
-            fixtures = fixtures_that_raised(call.excinfo.value)
-            if any(f.scope in ("session", "package") or self._is_anothers(f) for f in fixtures):
-                report.outcome = "failed"
-                del vars(report)["wasxfail"]
+        # Which test a worker ends with is our choice, so its xfail must not cover for others.
+        if self._has_shared_error and call.when == "teardown" and hasattr(report, "wasxfail"):
+            report.outcome = "failed"
+            del vars(report)["wasxfail"]
         return report
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[object]
-    ) -> Generator[None, object, object]:
-        __tracebackhide__ = True
-        value = yield
-        if fixturedef.scope != "function":  # the last finalizer to be added is the first to run
-            fixturedef.addfinalizer(functools.partial(self._before_teardown, fixturedef))
-        return value
-
-    def _before_teardown(self, fixture: pytest.FixtureDef[object]) -> None:
-        """A retry on its own would not meet another test's fixture, and so would prove nothing."""
-        if self._is_anothers(fixture) and not self._link.is_in_forked_child:
-            self._has_ended_anothers = True
-            self._link.emit({"e": "final"})
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.sections:

@@ -106,7 +106,7 @@ def test_two_runs_at_once_build_once_and_a_broken_environment_is_rebuilt(own_pro
     (environment / "orchestrator-environment.json").unlink()
     assert "the last build did not finish" in project.run().expect(0).stderr
     shutil.rmtree(next(environment.rglob("pluggy-*.dist-info")))
-    assert "packages were added to it, replaced or removed" in project.run().expect(0).stderr
+    assert "packages were added to it or removed" in project.run().expect(0).stderr
 
 
 def test_a_cell_that_cannot_be_built_does_not_stop_the_others(project):

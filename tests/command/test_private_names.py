@@ -20,6 +20,9 @@ OF_PYTEST = """
     def test_parse_arguments(pytestconfig):
         assert internals.parse_arguments(pytestconfig, ["-vk", "x"]).keyword == "x"
 
+    def test_paths_among(pytestconfig):
+        assert internals.paths_among(pytestconfig, ["a", "-k", "x", "b"]) == ["a", "b"]
+
     def test_recording_warnings(pytestconfig):
         seen = []
         class Listener:
@@ -135,12 +138,19 @@ OF_PYTEST = """
             yield
             raise KeyError
 
-        def test_tear_down_has_teardown_before_noting_teardown_errors_and_fixtures_that_raised(self, request, broken):
+        @pytest.fixture(scope="class")
+        @staticmethod
+        def surrounded(pytestconfig):
+            seen = []
+            internals.surround_teardowns(pytestconfig, lambda fixture: contextlib.nullcontext(seen.append(fixture.argname)))
+            return seen
+
+        def test_tear_down_has_teardown_before_noting_teardown_errors_and_surround_teardowns(self, request, surrounded, broken):
             outside = request.session.items[0]
             assert internals.has_teardown_before(request.session, outside)
             with internals.noting_teardown_errors(request.session) as errors, pytest.raises(KeyError):
                 internals.tear_down(request.session, outside)
-            assert {fixture.argname for fixture in internals.fixtures_that_raised(*errors)} == {"broken"}
+            assert (len(errors), surrounded) == (1, ["broken"])
             assert not internals.has_teardown_before(request.session, outside)
 """
 OF_XDIST_AND_COVERAGE = """
@@ -177,7 +187,6 @@ OF_XDIST_AND_COVERAGE = """
         plugin = coverage.plugin_of(config)
         assert "cov_fail_under" in coverage.settings_of(config), "pytest-cov"
         assert coverage.data_file_of(plugin).endswith(".coverage"), "pytest-cov"
-        assert (coverage.threshold_of(config, 5), coverage.threshold_of(config, None)) == (5, 0), "pytest-cov"
         text, total, least = coverage.findings_of(plugin)
         assert "TOTAL" in text and total > least == 1, "pytest-cov"
 """

@@ -181,6 +181,25 @@ def test_no_xfail_or_retry_of_the_last_test_excuses_anothers_fixture(
     assert project.run().expect(1).outcomes == {"test_user": "passed", "test_last": outcome}
 
 
+def test_a_tests_own_crash_is_retried_though_anothers_fixture_ended_before(project):
+    project.matrix("retries = 1")
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        @pytest.fixture(scope="session")
+        def mine():
+            yield
+            os.path.exists("seen") or os.mkdir("seen") or os._exit(3)
+        @pytest.fixture(scope="module")
+        def anothers(): pass
+        def test_first(anothers): pass
+        def test_last(mine): pass
+        """,
+    )
+    assert project.run().expect(0).outcomes["test_last"] == "flaky"
+
+
 def test_an_xfail_still_covers_the_tests_own_fixture(project):
     project.matrix()
     own = "@pytest.mark.xfail\n    def test_user(pool, tmp_path_factory): assert 0"

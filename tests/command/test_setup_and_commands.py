@@ -201,6 +201,7 @@ def test_a_command_does_not_make_up_for_a_suite_of_which_nothing_ran(project):
     assert "pytest found no test" in project.run().expect(0).stderr
     project.write("tests/test_a.py", "import pytest\npytest.importorskip('absent')")
     assert "only commands" in project.run().expect(1).problems
+    assert "only commands" in project.run("--", "-o", "log_cli=true").expect(1).problems
     project.run("--group", "smoke").expect(0)
     project.write("tests/test_a.py")
     project.matrix(f'tests = ["tests"]\n{command}')

@@ -219,13 +219,14 @@ def test_a_fake_file_system_that_outlasts_a_module_hides_nothing(project):
     assert project.run("-j1").expect(0).outcomes == {"test_a": "passed", "test_b": "passed"}
 
 
-def test_the_highest_coverage_threshold_holds_whichever_cell_ends_last(project):
-    strict = 'overrides = [{ when.kind = "a", pytest-args = "--cov-fail-under=100" }]'
-    project.matrix(
-        f'deps = "pytest-cov"\npytest-args = "--cov=."\n{strict}', axes='kind = ["a", "b"]'
-    )
+def test_each_cells_coverage_threshold_and_report_count_whichever_ends_last(project):
+    asked = {"a": "--cov-fail-under=100", "b": "--cov-report=xml"}
+    overrides = (f'{{ when.kind = "{kind}", pytest-args = "{asked[kind]}" }}' for kind in asked)
+    settings = f'deps = "pytest-cov"\npytest-args = "--cov=."\noverrides = [{", ".join(overrides)}]'
+    project.matrix(settings, axes='kind = ["a", "b"]')
     project.write("test_a.py", f"{PASSING}def unused():\n    pass")
-    assert "is below 100%" in project.run("-j1").expect(1).stderr
+    assert "is below 100%" in project.run("-j1", "--shard", "1/1").expect(1).stderr
+    assert (project.root / "coverage.xml").exists()
 
 
 def test_no_retry_leaves_a_tests_dependents_skipped_in_a_green_run(project):
@@ -241,5 +242,6 @@ def test_no_retry_leaves_a_tests_dependents_skipped_in_a_green_run(project):
         """,
     )
     result = project.run().expect(1)
-    assert result.outcomes == {"test_first": "failed", "test_second": "skipped"}
+    assert result.outcomes == {"test_first": "flaky", "test_second": "skipped"}
+    assert "test_second may have been skipped for the failure of" in result.problems
     assert "`max-memory` may part" in result.stderr

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from harness import CELL, PASSING, posix_only
-from packages import pyproject, wheel
+from packages import pyproject, serving, wheel
 
 from orchestrator.environments.uv.tools import uv_path
 
@@ -43,6 +43,10 @@ def test_what_a_removed_setup_command_wrote_does_not_stay(own_project):
     project.write("test_a.py", "def test_a(): import made")
     project.matrix(kept + removed)
     project.run().expect(0)
+    project.commit()
+    other = project.clone("other")
+    other.env["ORCHESTRATOR_ENVS"] = str(project.root / ".orchestrator/envs")
+    assert ": building its" in other.run("--install-only").expect(0).stderr
     project.matrix(kept)
     project.run().expect(1)
 
@@ -60,6 +64,30 @@ def test_a_variable_in_a_requirement_file_picks_the_environment_and_dates_the_lo
     project.run().expect(0)
     project.run(env={"DEP": "2"}).expect(1)
     assert "a variable gives" in project.run("--locked", env={"DEP": "2"}).expect(2).stderr
+
+
+def test_a_token_in_a_requirement_file_is_neither_recorded_nor_a_reason_to_build(project, tmp_path):
+    project.matrix('requirements = "r.txt"')
+    project.write("test_a.py", PASSING)
+    (tmp_path / "index").mkdir()
+    with serving(tmp_path / "index") as url:
+        index = url.replace("://", "://ci:${TOKEN}@") + "/${KEY}"
+        project.write("r.txt", f"--extra-index-url {index}")
+        project.env["KEY"] = "key-for-tests"
+        first = project.run(env={"TOKEN": "first"}).expect(0)
+    assert "key-for-tests" not in (first.out / "journal.jsonl").read_text()
+    assert ": building its" not in project.run(env={"TOKEN": "second"}).expect(0).stderr
+
+
+@pytest.mark.exhaustive
+def test_setup_that_installs_a_package_again_causes_no_build(own_project):
+    project = own_project
+    again = wheel(project.root / "wheels", "dep", "1")
+    step = json.dumps([uv_path(), "pip", "install", "--reinstall", str(again)])
+    project.matrix(f'deps = ["dep"]\nindexes = ["wheels"]\n[[setup]]\nrun = {step}')
+    project.write("test_a.py", FIRST)
+    project.run().expect(0)
+    assert ": building its" not in project.run().expect(0).stderr
 
 
 @pytest.mark.exhaustive

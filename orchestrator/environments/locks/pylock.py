@@ -16,7 +16,7 @@ from orchestrator import files
 from orchestrator.environments.spec import layout, sources, workspace
 from orchestrator.environments.spec.fingerprints import spec_of
 from orchestrator.environments.spec.recipe import Local, Recipe, locate
-from orchestrator.environments.spec.requirement_files import written_lines
+from orchestrator.environments.spec.requirement_files import expanded
 from orchestrator.environments.spec.urls import path_of_url, without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings, deciding_in
 from orchestrator.environments.spec.workspace import name_of, uv_table, workspace_of
@@ -89,12 +89,11 @@ def _inputs(recipe: Recipe, root: Path) -> str:
 
 def _variable_inputs(recipe: Recipe, root: Path) -> str:
     """Return a digest of the requirements in which a variable may pick a URL."""
-    written = {line for _, text in recipe.file_texts for line in written_lines(text)}
     texts = [text for text in (*recipe.specifiers, *recipe.constraints) if "://" in text]
-    texts += [line for line in recipe.lines_in_files if line not in written and line[0] != "-"]
+    texts += [expanded(line) for line in recipe.lines_in_files if "${" in line and line[0] != "-"]
     # A token may rotate, and each clone has another root.
     kept = (without_credentials(text).replace(root.as_uri(), "") for text in texts)
-    return sources.digest(sorted(text.replace(root.as_posix(), "") for text in kept))
+    return sources.digest(sorted(text.replace(f"file://{root.as_posix()}", "") for text in kept))
 
 
 def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:

@@ -14,7 +14,7 @@ from orchestrator import files
 from orchestrator.environments.spec import sources
 from orchestrator.environments.spec.recipe import Recipe, locate
 from orchestrator.environments.spec.requirement_files import expanded, read_nested
-from orchestrator.environments.spec.urls import is_url, path_of_url
+from orchestrator.environments.spec.urls import is_url, path_of_url, without_credentials
 from orchestrator.environments.spec.uv_settings import UvSettings
 from orchestrator.environments.spec.workspace import members_of
 from orchestrator.matrix.files import read_pyproject
@@ -47,6 +47,11 @@ def local_indexes(recipe: Recipe, uv: UvSettings) -> list[Path]:
     return [*(uv.root / index for index in written if not is_url(index)), *urls, *uv.wheel_folders]
 
 
+def _as_read(text: str) -> str:
+    """Return a requirement file with its variables filled in, but for tokens, which may rotate."""
+    return without_credentials(expanded(text))
+
+
 def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSpec:
     """Take the recipe's fingerprint, and name its folder in `environments`."""
     root = uv.root
@@ -66,7 +71,7 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
         "the platform": [sys.platform, machine],
         "the indexes": [[*recipe.indexes, *recipe.indexes_in_files], recipe.wheel_folder],
         "uv's settings": uv.deciding,
-        **{name: expanded(text) for name, text in named_by_uv.items()},
+        **{name: _as_read(text) for name, text in named_by_uv.items()},
     }
     parts: dict[str, object] = {
         "the Python version": [recipe.python, bool(recipe.interpreter)],
@@ -79,7 +84,7 @@ def spec_of(recipe: Recipe, uv: UvSettings, environments: Path) -> EnvironmentSp
         "build-ignore": sorted(recipe.build_ignore),
         **settings,
         **tools,
-        **{name: expanded(text) for name, text in recipe.file_texts},
+        **{name: _as_read(text) for name, text in recipe.file_texts},
     }
     for file, name in recipe.dependency_groups:
         pyproject = read_pyproject(root / file)

@@ -104,13 +104,17 @@ def site_packages(folder: Path) -> list[Path]:
 
 
 def info_folders(folder: Path) -> list[str]:
-    """Return a line for each package, which changes if it is installed again at any version."""
-    lines = []
-    for site in site_packages(folder):
-        for name in filter(lambda name: name.endswith(".dist-info"), os.listdir(site)):
-            size, date, _ = written_at(f"{site}/{name}/RECORD") or (0, 0, 0)
-            lines.append(f"{name} {size} {date // 10**9}")  # an archive may keep only seconds
-    return sorted(lines)
+    """Return the name of each .dist-info folder, which holds a package's name and version."""
+    entries = (entry for site in site_packages(folder) for entry in os.listdir(site))
+    return sorted(entry for entry in entries if entry.endswith(".dist-info"))
+
+
+def installs_digest(folder: Path) -> str:
+    """Return a digest that changes when a package is installed again, even at its version."""
+    names = info_folders(folder)
+    records = (f"{site}/{name}/RECORD" for site in site_packages(folder) for name in names)
+    written = filter(None, map(written_at, records))
+    return digest([(size, date // 10**9) for size, date, _ in written])  # tar keeps only seconds
 
 
 def contents_digest(folder: Path) -> str:

@@ -10,7 +10,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import files
-from orchestrator.environments.spec.requirement_files import lines_of, read_nested, required_lines
+from orchestrator.environments.spec.requirement_files import (
+    expanded,
+    lines_of,
+    read_nested,
+    required_lines,
+)
 from orchestrator.environments.spec.requirement_files import normal_name as normal_name
 from orchestrator.environments.spec.urls import is_url
 from orchestrator.errors import CannotRun, UsageError, suggest
@@ -71,7 +76,7 @@ class Recipe(NamedTuple):
     refresh_all: bool = False  # --refresh
     no_build: bool = False  # --no-build
     below: Existing | None = None  # the user's environment, above which this one is a layer
-    setup_of: str = ""  # the cell's id and its `[[setup]]`, which may change the environment
+    setup_of: str = ""  # the root, the cell and its `[[setup]]`, which may change the environment
 
     @property
     def lines_in_files(self) -> list[str]:
@@ -235,7 +240,7 @@ def recipe_for(cell: Cell, root: Path, below: Existing | None = None) -> Recipe:
         prerelease=install.prerelease,
         refresh=install.refresh,
         below=below,
-        setup_of=f"{cell.id} {cell.setup}" if cell.setup else "",
+        setup_of=f"{root} {cell.id} {cell.settings['setup']}" if cell.setup else "",
     )
     if not install.lock:
         return recipe
@@ -267,9 +272,10 @@ def _indexes_in(texts: dict[str, str], root: Path) -> Iterator[str]:
     for name, text in texts.items():
         for found in filter(None, map(_INDEX.fullmatch, lines_of(text))):
             folder, index = found.groups("")
-            beside = Path(name).parent / folder
-            if index or not is_url(folder):
-                yield index or (beside.as_posix() if (root / beside).is_dir() else folder)
+            path = expanded(folder)  # an index stays as written, since the record gets it
+            beside = Path(name).parent / path
+            if index or not is_url(path):
+                yield index or (beside.as_posix() if (root / beside).is_dir() else path)
 
 
 def locate(interpreter: str, root: Path) -> str | None:

@@ -30,11 +30,6 @@ def expanded(text: str) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """Return a file's lines as the installer reads them."""
-    return list(map(expanded, written_lines(text)))
-
-
-def written_lines(text: str) -> list[str]:
     """Return a file's lines, with continued ones joined and without comments or blanks."""
     joined = text.replace("\\\n", "").split("\n")
     return [kept for line in joined if (kept := re.sub(r"(^|\s)#.*", "", line).strip())]
@@ -45,7 +40,7 @@ def included_file(line: str) -> tuple[str, str] | None:
     found = re.fullmatch(r"(-[rc]|--requirements?|--constraints?)[\s=]*(.+)", line)
     if not found or "://" in line:
         return None
-    return found[1].lstrip("-")[0], found[2].strip("\"'")
+    return found[1].lstrip("-")[0], expanded(found[2].strip("\"'"))
 
 
 def read_nested(path: Path, root: Path, where: str, texts: dict[str, str], depth: int = 0) -> None:

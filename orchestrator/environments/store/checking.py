@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from orchestrator.environments.spec.layout import Distribution
 from orchestrator.environments.spec.recipe import IMPLIED, Recipe, normal_name
+from orchestrator.environments.spec.requirement_files import requirement_name
 from orchestrator.errors import CannotRun
 from orchestrator.matrix.files import read_pyproject
 
@@ -63,13 +64,16 @@ def check_requirements(
 def check_lock(recipe: Recipe, folder: Path, installed: Collection[Distribution]) -> None:
     """Raise unless a lock meets what the built trees require, which a script may have computed."""
     packages = {dist.name: dist.version for dist in installed}
+    from_sources = {dist.name for dist in installed if dist.origin}
     for dist in installed:
         if not (dist.is_tree and (tree := dist.local)):
             continue
         texts = PathDistribution(dist.info).requires or ()
         extras = "".join(local.extras for local in recipe.all_local if local.path == tree.path)
         for extra in ("", *re.findall(r"[\w.-]+", extras)):
-            for _, wanted, version in _unmet(texts, folder, packages, extra):
+            for text, wanted, version in _unmet(texts, folder, packages, extra):
+                if requirement_name(text) in from_sources:  # which outweigh any version
+                    continue
                 raise CannotRun(
                     f"the lock is stale: {dist.name} requires {wanted}, and it has "
                     f"{version or 'none'}; run `orchestrator lock`"

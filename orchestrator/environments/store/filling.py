@@ -72,10 +72,11 @@ class Filler:
         """Replace the stale local packages, and those of `refresh`. The rest stays if it can."""
         builder = Builder(self._installer, old.base, self._attempts)
         fetched = self._refreshed | (old.archives.keys() & stale)
-        if fetched:
+        trees = {dist.name: dist.local for dist in self._installed() if dist.local and dist.is_tree}
+        has_outlines = any(tree.path.is_relative_to(self._folder) for tree in trees.values())
+        if fetched or has_outlines:  # which an update that failed may have left
             self._fill(builder, fetched, is_new=False)
         else:
-            trees = {dist.name: dist.local for dist in self._installed() if dist.local}
             for name, (_, folder) in old.trees.items():
                 if name not in stale and (build := Build.read(Path(folder))):
                     self._builds[name] = build
@@ -211,6 +212,7 @@ class Filler:
             sources=dict(_direct_sources(installed, self._root)),
             builds=digests,
             notices=notices,
+            installs="" if self._recipe.setup_of else layout.installs_digest(self._folder),
         ).write(self._folder)
 
 

@@ -23,6 +23,7 @@ class Manifest(NamedTuple):
     builds: dict[str, str]
     notices: list[str]
     is_updating: bool = False
+    installs: str = ""  # their digest; empty where `[[setup]]` may install a package again
 
     @classmethod
     def read(cls, folder: Path) -> Manifest | None:
@@ -44,5 +45,7 @@ class Manifest(NamedTuple):
         if self.interpreter != layout.interpreter_stamp(folder, self.base):
             return "its interpreter has changed or it was moved"
         if self.info_folders != layout.info_folders(folder):
-            return "packages were added to it, replaced or removed"
+            return "packages were added to it or removed"
+        if not self.is_updating and self.installs not in ("", layout.installs_digest(folder)):
+            return "a package in it was replaced"
         return None

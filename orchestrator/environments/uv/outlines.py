@@ -19,6 +19,7 @@ from orchestrator.environments.spec import sources, workspace
 from orchestrator.environments.spec.fingerprints import EnvironmentSpec
 from orchestrator.environments.spec.recipe import Local, Recipe, as_local, normal_name
 from orchestrator.environments.spec.requirement_files import (
+    expanded,
     included_file,
     lines_of,
     requirement_name,
@@ -267,8 +268,8 @@ class Outlines:
                 if include := included_file(line):
                     other = files.relative(folder / include[1], self._root)
                     line = f"-{include[0]} {sources.digest(other)}.txt"
-                elif links and not is_url(links[1]) and (folder / links[1]).is_dir():
-                    line = f"-f {(folder / links[1]).as_uri()}"
+                elif links and not is_url(links[1]) and (folder / expanded(links[1])).is_dir():
+                    line = f"-f {(folder / expanded(links[1])).as_uri()}"
                 lines.append(self._requirement(line))
             copy = self.folder / f"{sources.digest(file)}.txt"
             copy.write_text("\n".join(lines), encoding="utf-8")

@@ -22,6 +22,7 @@ class Results:
     def __init__(self, work: CellWork, outbox: Outbox) -> None:
         self._work = work
         self._outbox = outbox
+        self._retried: dict[str, str] = {}  # by group: the last test that got a retry
 
     def take_attempt(self, assignment: Assignment, result: Attempt) -> None:
         """Take a result that the worker has reported itself."""
@@ -111,6 +112,11 @@ class Results:
             worker.red_results += result["outcome"] in FAILING
             verbose = self._work.pytest_options.get("verbose", 0) > 0
             self._outbox.add(ShowResult(worker.cell, test_id, result, verbose))
+            retried = result["outcome"] == "skipped" and self._retried.get(queue.group.name)
+            if retried and self._work.planner.is_dependent(test_id):
+                self._work.problem(f"{test_id} may have been skipped for the failure of {retried}")
+                del self._retried[queue.group.name]  # one such problem says enough
         else:
+            self._retried[queue.group.name] = test_id
             worker.retried.append(result.get("nodeid", test_id))
             queue.add_script([Unit(module_of(test_id), [test_id])])

@@ -44,10 +44,6 @@ class Summary(NamedTuple):
     history_changes: Mapping[str, Callable[[History], History]]  # by cell
 
 
-def _coverage_threshold(run: CellRun) -> float:
-    return run.pytest_options.get("coverage_threshold", 0)
-
-
 class RunState:
     """Takes each event with its time, and returns the actions that follow from it."""
 
@@ -65,7 +61,8 @@ class RunState:
         self._blocked: StartRequest | None = None  # the most pressing one that cannot start
         self._without_devices: set[tuple[str, str]] = set()  # cell and group, until the next tick
         self._setup_turn: list[CellRun] = []  # the cells that rely on the last set-up
-        self._coverage_due: dict[str, CellRun] = {}  # by `cwd`, where pytest-cov finds its settings
+        # By `cwd`, where pytest-cov finds its settings, and by what the cell asks of the report.
+        self._coverage_due: dict[tuple[str, str | None], CellRun] = {}
         self._maxfail: int | None = None
         self._is_winding_down = False
         self._kill_at: float | None = None
@@ -190,9 +187,7 @@ class RunState:
                 continue
             del self._open[run.cell.id]
             if run.owes_coverage:
-                # Its arguments make the one report, so it is the cell that asks for most.
-                rivals = run, self._coverage_due.get(run.cell.cwd, run)
-                self._coverage_due[run.cell.cwd] = max(rivals, key=_coverage_threshold)
+                self._coverage_due[run.cell.cwd, run.pytest_options.get("coverage_report")] = run
                 if self._options.shard:
                     message = "a shard is not held to the coverage threshold; see workers/coverage/"
                     self._outbox.add(Note(None, {"e": "notice", "message": message}))

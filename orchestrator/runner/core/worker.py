@@ -140,7 +140,7 @@ class Worker:
             case "failing":
                 self._failures_of_test += event["details"] + "\n\n"
             case "final":
-                self._is_final = True
+                self._is_final = event["is_on"]
             case "expired":
                 if self._phase in (_Phase.BUSY, _Phase.LEAVING):
                     self._time_out(event["seconds"])

@@ -287,9 +287,6 @@ class Collection:
             tests[test_id] = item
         return tests
 
-    def may_be_retried(self, item: pytest.Item) -> bool:
-        return not any(map(item.get_closest_marker, self._needs.final_markers))
-
     def report_added(self, session: pytest.Session) -> None:
         """Object to tests that were put into `session.items` while another ran."""
         collected = {item for items in self._items.values() for item in items}

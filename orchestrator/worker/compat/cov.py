@@ -29,12 +29,6 @@ def findings_of(plugin: Any) -> tuple[str, float, float]:
     return plugin.cov_report.getvalue(), plugin.cov_total, plugin.options.cov_fail_under
 
 
-def threshold_of(config: pytest.Config, given: float | None) -> float:
-    """The least total coverage: `--cov-fail-under` if that was given, else the project's."""
-    controller = getattr(plugin_of(config), "cov_controller", None)
-    return (controller.cov.config.fail_under if controller and given is None else given) or 0
-
-
 def settings_of(config: pytest.Config) -> str:
     """The options of pytest-cov and of coverage, as text to compare. Empty without `--cov`."""
     plugin = plugin_of(config)

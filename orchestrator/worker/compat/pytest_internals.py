@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 import os
-import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -53,6 +52,12 @@ def parse_arguments(config: pytest.Config, arguments: Sequence[str]) -> argparse
     return config._parser.parse_known_args(arguments)
 
 
+def paths_among(config: pytest.Config, arguments: Sequence[str]) -> list[str]:
+    """The arguments that are no option's value. pytest 8.4 takes some paths for unknown ones."""
+    known, unknown = config._parser.parse_known_and_unknown_args(arguments)
+    return [*known.file_or_dir, *unknown]
+
+
 def recording_warnings(
     config: pytest.Config, when: Literal["collect", "runtest"], item: pytest.Item | None
 ) -> contextlib.AbstractContextManager[None]:
@@ -87,14 +92,23 @@ def noting_teardown_errors(session: pytest.Session) -> Iterator[list[BaseExcepti
         del vars(state)["teardown_exact"]
 
 
-def fixtures_that_raised(error: BaseException) -> Iterator[pytest.FixtureDef[object]]:
-    """Yield each fixture whose teardown raised this error, or one in its group."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is pytest.FixtureDef.finish.__code__:
-            yield frame.f_locals["self"]
-    members = getattr(error, "exceptions", None)
-    for member in members if isinstance(members, tuple) else ():
-        yield from fixtures_that_raised(member)
+def surround_teardowns(
+    config: pytest.Config, context: Callable[[Any], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Tear each fixture of a wider scope than a test down within `context(definition)`."""
+    finish = pytest.FixtureDef.finish
+
+    def surrounded(definition: pytest.FixtureDef[object], request: Any) -> None:
+        __tracebackhide__ = True
+        is_shared = definition.cached_result is not None and definition.scope != "function"
+        if not (is_shared and request.config is config):
+            return finish(definition, request)
+        with context(definition):
+            return finish(definition, request)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(pytest.FixtureDef, "finish", surrounded)
+    config.add_cleanup(patch.undo)
 
 
 def has_teardown_before(session: pytest.Session, following: pytest.Item) -> bool:

@@ -23,7 +23,7 @@ class Known(NamedTuple):
     one_worker: bool = False
     keeps_order: bool = False  # each worker must meet its tests in pytest's order
     markers: tuple[str, ...] = ()  # tests with one of these depend on tests that run before them
-    is_final: bool = False  # a retry of such a test would leave its dependents skipped
+    skips: bool = False  # it skips such a test if what that depends on has failed
     plain: bool = False  # to this plugin a worker is a plain pytest, with no sign of xdist
     outputs: tuple[str, ...] = ()  # files that cells must not share
     lead_only: tuple[str, ...] = ()  # flags that are turned off in workers
@@ -75,8 +75,8 @@ KNOWN: Mapping[str, Known] = {
     "pytest_codspeed": Known(when=("codspeed",), one_worker=True, plain=True),
     "pytest_cov": Known(plain=True),
     "pytest_csv": Known(when=("csv_path",), lead=True, outputs=("csv_path",)),
-    "pytest_dependency": Known(all_tests=True, markers=("dependency",), is_final=True),
-    "pytest_depends": Known(all_tests=True, markers=("depends",), is_final=True),
+    "pytest_dependency": Known(all_tests=True, markers=("dependency",), skips=True),
+    "pytest_depends": Known(all_tests=True, markers=("depends",), skips=True),
     "pytest_django": Known(all_tests=True, keeps_order=True),
     "pytest_harvest": Known(lead=True, all_tests=True, one_worker=True),
     "pytest_html": Known(when=("htmlpath",), lead=True, outputs=("htmlpath",)),

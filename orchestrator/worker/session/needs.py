@@ -50,7 +50,7 @@ class Needs:
         self.plain_hook = ""  # an unknown hook for the whole session, that gets a plain pytest
         self.led_hook = ""  # one that gets a lead only because xdist is installed
         self.markers: dict[str, str] = {}  # that relate tests, each with its plugin
-        self.final_markers: set[str] = set()  # whose tests are not retried
+        self.skippers: set[str] = set()  # those of these plugins that skip dependents
         self.rewriters: set[str] = set()  # packages that rewrite files to suit the tests they saw
 
     @property
@@ -90,7 +90,6 @@ class Needs:
 
     def _take_known(self, name: str, known: known_plugins.Known) -> None:
         self.lead |= known.lead
-        self.final_markers.update(known.markers if known.is_final else ())
         if self._may_choose or known.if_partial:  # or it would delete what it has not seen in use
             if known.all_tests:
                 self.why_all_tests = self.why_all_tests or f"{name} needs the list of all tests"
@@ -98,6 +97,7 @@ class Needs:
                 self.need_one_worker(f"{name} needs all tests in one process")
             self.keeps_order |= known.keeps_order
             self.markers.update(dict.fromkeys(known.markers, name))
+            self.skippers.update([name] if known.skips else ())
 
     def expects_workers(self, config: pytest.Config, hook: pluggy.HookImpl) -> bool:
         """Whether an unknown hook is taken to be right with xdist's controller and workers."""
