@@ -135,7 +135,7 @@ def idle_groups(cells: Sequence[Cell], root: Path) -> Iterator[tuple[str, bool]]
     """
     idle: dict[str, bool] = {}
     busy = set()
-    dropped: dict[str, None] = {}
+    is_kept: dict[str, bool] = {}
     for cell in {_selectors_of(cell): cell for cell in cells}.values():
         groups = [group for group in cell.groups if not group.command]
         for index, group in enumerate(groups):
@@ -151,13 +151,14 @@ def idle_groups(cells: Sequence[Cell], root: Path) -> Iterator[tuple[str, bool]]
                 busy.add(where)
         for place, table in cell.layers:
             for name, written in table.get("groups", {}).items():
-                if name not in cell.group_names and written.keys() & SELECTORS:
-                    dropped[str(place.at("groups").at(name))] = None
+                if written.keys() & SELECTORS:
+                    where = str(place.at("groups").at(name))
+                    is_kept[where] = is_kept.get(where) or name in cell.group_names
     for where, is_mistake in idle.items():
         if where not in busy:
             yield f"{where}: can get no test, since earlier groups take them; {_ADVICE}", is_mistake
-    for where in dropped:
-        if where not in busy and where not in idle:
+    for where in is_kept:
+        if not is_kept[where]:
             yield f"{where}: can get no test, since `tests = false`; remove one of the two", True
 
 

@@ -150,7 +150,10 @@ grep -qs '^{{"timings":' {file} || echo '{{"timings": {{}}}}' > {file}
 
 def in_turn(lines: Iterable[str]) -> str:
     """Join shell lines so that a failure ends the job. `set -e` passes over a failed `a && b`."""
-    return f"\n{_END_IF_FAILED}\n".join(lines)
+    *earlier, last = [*lines] or [""]
+    return "\n".join(
+        [*(f"{line}\n{_END_IF_FAILED}" if "&&" in line else line for line in earlier), last]
+    )
 
 
 def posix_steps(steps: Iterable[Table]) -> str:

@@ -282,7 +282,6 @@ class Order(TypedDict):
     stretches: list[Stretch]
     is_strict: bool  # no worker may take an earlier stretch after a later one
     related: list[str]  # tests that need the results of each other
-    dependents: list[str]  # those of them that are skipped if what they need has failed
 
 
 class Ready(TypedDict):

@@ -99,6 +99,7 @@ class Result(_Result, total=False):
     race: Race  # the entry is a finding, and no test
     xfail_rule: str  # the reason of the [[xfail]] rule that matched
     final: bool  # no retry of this test excuses the failure, as of another's fixture
+    lacks_a_dependency: bool  # a plugin skipped it, since a test that it needs had not passed
     excused: bool  # not run, as `missing-gpu = "skip"` allows
     ran_child: bool  # on a GPU, it waited for a process, which may have needed a context
     worker: str

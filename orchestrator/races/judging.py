@@ -157,19 +157,21 @@ def judge(suspect: Suspect, outcomes: Mapping[str, Outcome]) -> Verdict | None:
     if not (is_clean("in order") and is_clean("in reverse")):
         return None
     suspect, survey = suspect._replace(trial=trials["again"]), suspect.survey
+    # A mere exit may be one that a test meant to patch out.
+    is_exit = suspect.kind == "crash" and "exit_code" in suspect.outcome
+    is_certain = suspect.kind in ("crash", "sanitizer") and not is_exit
     if not shown["again"] == shown["once more"] == suspect.kind:
-        is_certain = suspect.kind in ("crash", "sanitizer")
         return Verdict("library" if is_certain else "unknown", suspect, suspect.state)
     # A cache can hide from the controls that one copy's patch ends under the other's call.
     for file, function, state in survey["patched"]:
-        if (file, function) == suspect.place[::2] and suspect.kind == "interleaving":
+        if (file, function) == suspect.place[::2] and (is_exit or suspect.kind == "interleaving"):
             return Verdict("process", suspect, [state])
     changes = suspect.outcome["held"]["changes"]
     outside = ("before the call", "after the call", "beside the other's own code")
     is_outside = not suspect.is_in_library or any(map(shown.get, outside))
     # A change that the test's own callbacks run under is what the test has asked for.
     is_asked_for = not set(changes).isdisjoint(survey["changes"])
-    if not (is_outside or is_asked_for) or suspect.kind in ("crash", "sanitizer"):
+    if not (is_outside or is_asked_for) or is_certain:
         return Verdict("library", suspect, [*dict.fromkeys([*changes, *suspect.state])])
     written = [state for *_, deed, state in survey["touches"] if deed == "writes"]
     written = [*dict.fromkeys([*suspect.state, *written])]

@@ -70,8 +70,14 @@ def open_records(
                 raise UsageError(f"--out {skip}: holds a record to merge; name another folder")
             if not found and not may_be_empty:
                 raise UsageError(f"{path}: holds no {REPORT} or {JOURNAL}; name a run's folder")
-            stored += [Stored(file.parent, _read(file, label)) for file, label in found]
+            stored += _without_older([Stored(file.parent, _read(file, at)) for file, at in found])
         yield stored
+
+
+def _without_older(stored: list[Stored]) -> list[Stored]:
+    """Drop each run that lies in the folder of a later one, which did not clear it away."""
+    started = {folder: record.get("started", 0) for folder, record in stored}
+    return [job for job in stored if started[job.folder] >= started.get(job.folder.parent, 0)]
 
 
 def read_one(path: Path, out: Path | None = None) -> Record:

@@ -16,6 +16,7 @@ from ..protocol.outcomes import Outcome, Result, Subtest, without_colours
 from .compat.pytest_internals import surround_teardowns
 from .junit import JUNIT
 from .link import Link
+from .session.known_plugins import KNOWN
 
 Report = pytest.TestReport | pytest.CollectReport
 _MAX_SUBTESTS = 1000
@@ -211,6 +212,12 @@ def _is_subtest(report: pytest.TestReport) -> bool:
     return type(report) is not pytest.TestReport and "context" in vars(report)
 
 
+def _is_skipped_as_a_dependent(report: pytest.TestReport) -> bool:
+    """Whether the skip was raised in the code of a plugin that skips dependents."""
+    path = report.longrepr[0] if isinstance(report.longrepr, tuple) else ""
+    return any(KNOWN[name].skips for name in re.split(r"[/\\.]", path)[-3:] if name in KNOWN)
+
+
 def _outcome(report: pytest.TestReport) -> tuple[Outcome, str]:
     if report.failed or _is_rerun(report):
         return "failed" if report.when == "call" else "error", summary_line(report)
@@ -243,6 +250,8 @@ def summarised(item: pytest.Item, reports: list[pytest.TestReport]) -> Result:
         result["properties"] = [
             [str(name), bounded(without_colours(str(value)))] for name, value in pairs
         ]
+    if outcome == "skipped" and _is_skipped_as_a_dependent(decisive[0]):
+        result["lacks_a_dependency"] = True
     if outcome == "xfailed" and "xfail_rule" in vars(decisive[0]):
         result["xfail_rule"] = message
     return result

@@ -123,11 +123,13 @@ def red(**changes):
     return good(tests=[{**TEST, "outcome": "failed", "message": "no"}], **changes)
 
 
-def test_an_old_record_does_not_hide_the_later_ones_in_its_folder(project, merge):
-    for folder, record in (("in", good()), ("in/m", red(started=6))):
-        project.write(f"{folder}/journal.jsonl")
-        project.write(f"{folder}/report.json", json.dumps(record))
-    assert merge("in")[0] == 1
+def test_a_run_in_the_folder_of_another_counts_only_if_it_is_later(project, merge):
+    for started, code in ((6, 1), (4, 0)):
+        records = {"in": {**good(), "started": 5}, "in/n": {**red(id="n"), "started": started}}
+        for folder, record in records.items():
+            project.write(f"{folder}/journal.jsonl")
+            project.write(f"{folder}/report.json", json.dumps(record))
+        assert merge("in")[0] == code
 
 
 def test_an_input_is_not_overwritten_unread(project, merge):

@@ -512,35 +512,31 @@ def test_a_test_that_depends_on_another_is_not_skipped_for_running_once(project)
     assert list(project.run().expect(1).outcomes.values()) == ["passed", "passed", "failed"]
 
 
-def test_a_stopped_copy_cleans_up_only_what_the_test_has_made(project):
+def test_a_stopped_copys_clean_up_follows_the_variable_at_which_it_was_stopped(project):
     project.matrix("threads = 2")
     kept = [project.write(f"{folder}/notes.txt", "precious") for folder in ("data", "cache")]
     project.write(
-        "conftest.py", "def pytest_runtest_logreport(): open(__file__ + '.progress', 'w').close()"
-    )
-    project.write("conftest.py.progress")
-    project.write(
         "test_a.py",
         """
-        import os, pathlib, shutil, tempfile, pytest
+        import os, pathlib, shutil, pytest
         HERE = pathlib.Path(__file__).parent
-        def folder(name): return pathlib.Path(os.environ.get("BASE", HERE), name)
+        def purge(name): shutil.rmtree(pathlib.Path(os.environ.get("BASE", HERE), name), True)
         def redirect(path): os.environ.update(BASE=str(path))
         @pytest.fixture
         def cache():
+            assert "BASE" not in os.environ
             yield
-            shutil.rmtree(folder("cache"), ignore_errors=True)
+            purge("cache")
+        def test_first(): pass  # so that the next runs again in this process
         def test_a(tmp_path, cache):
-            with tempfile.TemporaryDirectory(dir=HERE, prefix="own"):
-                try:
-                    redirect(tmp_path)
-                finally:
-                    shutil.rmtree(folder("data"), ignore_errors=True)
+            try:
+                redirect(tmp_path)
+            finally:
+                purge("data")
         """,
     )
     assert "changes os.environ" in project.run().expect(0).tests["test_a"]["single_thread_reason"]
     assert [path.read_text() for path in kept] == ["precious"] * 2
-    assert not list(project.root.glob("own*"))
 
 
 def test_one_copys_error_that_no_xfail_expects_is_red(project):

@@ -237,11 +237,14 @@ def test_no_retry_leaves_a_tests_dependents_skipped_in_a_green_run(project):
         import os, pytest
         @pytest.mark.dependency()
         def test_first(): assert os.path.exists("seen") or os.mkdir("seen")
+        @pytest.mark.dependency()
+        @pytest.mark.skip
+        def test_elsewhere(): pass
         @pytest.mark.dependency(depends=["test_first"])
         def test_second(): assert 0
         """,
     )
     result = project.run().expect(1)
-    assert result.outcomes == {"test_first": "flaky", "test_second": "skipped"}
+    assert list(result.outcomes.values()) == ["flaky", "skipped", "skipped"]
     assert "test_second may have been skipped for the failure of" in result.problems
     assert "`max-memory` may part" in result.stderr

@@ -525,22 +525,21 @@ def test_a_race_in_the_librarys_own_testing_package_is_the_librarys(project):
 
 
 @linux_only
-def test_a_library_that_exits_under_a_pause_crashes_even_if_only_once(project, tmp_path):
+@pytest.mark.parametrize("end", ["os._exit(5)", "libc.mkdir(ONCE, 0o700) or os.abort()"])
+def test_an_exit_under_a_pause_and_a_crash_that_comes_once_are_the_librarys(project, tmp_path, end):
     project.matrix()
     project.write(
         "mylib.py",
-        """
+        f"""
         import ctypes, os
-        BUSY = []
+        BUSY, ONCE, libc = [], {bytes(tmp_path / "once")}, ctypes.CDLL(None)
         def solve():
             BUSY.append(1)
-            if len(BUSY) > 1 and not os.path.exists(os.environ["ONCE"]):
-                ctypes.CDLL(None).mkdir(os.environ["ONCE"].encode(), 0o700)
-                os._exit(5)
+            if len(BUSY) > 1 and not os.path.exists(ONCE):
+                {end}
             BUSY.pop()
         """,
     )
     project.write("test_a.py", "import mylib\ndef test_a(): mylib.solve()")
-    result, [found] = races(project, "-j1", env={"ONCE": str(tmp_path / "once")})
+    _, [found] = races(project, "-j1")
     assert (found["kind"], found["owner"]) == ("crash", "library")
-    assert "exits with 5" in result.stderr

@@ -174,7 +174,7 @@ def test_each_job_gets_its_own_steps_in_its_own_order(lists):
                 )
                 assert slot.shell == step.get("shell", "")
                 assert slot.may_fail == ("continue-on-error" in step)
-                lines = step.get("run", "").splitlines()[::2]  # a check of the status parts them
+                lines = step.get("run", "").splitlines()
                 played += [{**step, "run": line} for line in lines] or [step]
         assert played == list(one.before)
 

@@ -93,7 +93,8 @@ def _variable_inputs(recipe: Recipe, root: Path) -> str:
     texts += [expanded(line) for line in recipe.lines_in_files if "${" in line and line[0] != "-"]
     # A token may rotate, and each clone has another root.
     kept = (without_credentials(text).replace(root.as_uri(), "") for text in texts)
-    return sources.digest(sorted(text.replace(f"file://{root.as_posix()}", "") for text in kept))
+    at_start = rf"(?<![\w.~%-]){re.escape(root.as_posix())}(?![\w.-])"
+    return sources.digest(sorted(re.sub(at_start, "", text) for text in kept))
 
 
 def _project_inputs(recipe: Recipe, root: Path, lock: Table, path: Path) -> str:

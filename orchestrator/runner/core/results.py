@@ -112,10 +112,10 @@ class Results:
             worker.red_results += result["outcome"] in FAILING
             verbose = self._work.pytest_options.get("verbose", 0) > 0
             self._outbox.add(ShowResult(worker.cell, test_id, result, verbose))
-            retried = result["outcome"] == "skipped" and self._retried.get(queue.group.name)
-            if retried and self._work.planner.is_dependent(test_id):
+            if "lacks_a_dependency" in result and (
+                retried := self._retried.pop(worker.group.name, "")
+            ):
                 self._work.problem(f"{test_id} may have been skipped for the failure of {retried}")
-                del self._retried[queue.group.name]  # one such problem says enough
         else:
             self._retried[queue.group.name] = test_id
             worker.retried.append(result.get("nodeid", test_id))

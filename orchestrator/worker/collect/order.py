@@ -54,10 +54,7 @@ def order_of(
     stretches = _stretches(tests, groups)
     is_strict = was_sorted or needs.keeps_order or needs.limit != "none"
     if is_strict or any(stretch["tie"] for stretch in stretches):
-        dependents = [test_id for test_id, plugin in related.items() if plugin in needs.skippers]
-        return Order(
-            stretches=stretches, is_strict=is_strict, related=list(related), dependents=dependents
-        )
+        return {"stretches": stretches, "is_strict": is_strict, "related": list(related)}
     return None
 
 

@@ -50,7 +50,6 @@ class Needs:
         self.plain_hook = ""  # an unknown hook for the whole session, that gets a plain pytest
         self.led_hook = ""  # one that gets a lead only because xdist is installed
         self.markers: dict[str, str] = {}  # that relate tests, each with its plugin
-        self.skippers: set[str] = set()  # those of these plugins that skip dependents
         self.rewriters: set[str] = set()  # packages that rewrite files to suit the tests they saw
 
     @property
@@ -97,7 +96,6 @@ class Needs:
                 self.need_one_worker(f"{name} needs all tests in one process")
             self.keeps_order |= known.keeps_order
             self.markers.update(dict.fromkeys(known.markers, name))
-            self.skippers.update([name] if known.skips else ())
 
     def expects_workers(self, config: pytest.Config, hook: pluggy.HookImpl) -> bool:
         """Whether an unknown hook is taken to be right with xdist's controller and workers."""

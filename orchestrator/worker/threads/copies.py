@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import stat
 import sys
 import tempfile
 import threading
@@ -30,7 +29,6 @@ __tracebackhide__ = True
 
 _SWITCH_SECONDS = 1e-6  # so that copies interleave on a build with the GIL too
 _ALWAYS_SHARED = "no argument, only the globals of the test and of the library"
-_TICK_SECONDS = 0.02  # by which the dates of files may lag behind the clock
 _COMPANY_SECONDS = 2  # the least that a copy waits for the others before it changes the process
 
 
@@ -54,6 +52,7 @@ class Change(NamedTuple):
     needs_main_thread: bool = False
     is_before_body: bool = False  # a decorator does it, so nothing of the test has run
     is_chdir: bool = False
+    assignment: tuple[str, ...] = ()  # a variable's name and its new value
 
 
 class OneThreadOnly(BaseException):
@@ -86,15 +85,15 @@ class Copies:
         self._changers: set[int] = set()  # copies that have come to a change of the test's own
         self._has_let_through = False  # once one such change went ahead, so do the later ones
         self._began = 0.0
-        self._made_at = Real.time()
         self._empty_folder = contextlib.ExitStack()
+        self._variables = contextlib.ExitStack()  # undoes the assignments that stopped copies
         self._away: set[int | None] = set()  # copies stopped at a chdir, with none to come back
         self._stopped: dict[int | None, Change] = {}  # by copy; None is the main thread
         self._changes_made: dict[str, None] = {}
         self._why_alone = ""
         self.failed_softly = 0  # copies that only a hook's report fails
         self.started = 0  # copies that have begun
-        self.is_stuck = self.is_in_teardown = False
+        self.is_stuck = False
 
     def instance_here(self) -> object:
         """The calling copy's own `self`, if it has one."""
@@ -128,21 +127,6 @@ class Copies:
             self._stop(change)
         elif self._threads > 1:
             self._changes_made[f"the test {change.text}"] = None
-
-    def before_destroying(self, path: Any, folder: int | None) -> None:
-        """Keep a stopped test's clean-up from a file that is older than the test.
-
-        The change that was stopped may have been what pointed that clean-up elsewhere.
-        """
-        if not self._stopped or (self.pool.index_here() is None and not self.is_in_teardown):
-            return
-        try:
-            status = Real.stat(path, dir_fd=folder)
-        except OSError:
-            return
-        is_old = max(status.st_mtime, status.st_ctime) < self._made_at - _TICK_SECONDS
-        if is_old and not stat.S_ISCHR(status.st_mode):
-            raise PermissionError(f"a stopped test may not change {path}")
 
     def before_single_use_fixture(self, reason: str) -> None:
         """Treat a fixture that serves one caller, and was asked for by name, as a change."""
@@ -183,6 +167,8 @@ class Copies:
             if self._phase == "call" and not self._stopped:
                 self.pool.on_main(self._move_to_empty_folder)
             index = self.pool.index_here()
+            if change.assignment and index not in self._stopped:
+                self.pool.on_main(functools.partial(self._assign, *change.assignment))
             if change.is_chdir and index in self._stopped:
                 self._away.discard(index)
             elif change.is_chdir:
@@ -195,6 +181,17 @@ class Copies:
         empty = self._empty_folder.enter_context(tempfile.TemporaryDirectory())
         self._empty_folder.callback(os.chdir, os.getcwd())
         os.chdir(empty)
+
+    def _assign(self, name: str, value: str) -> None:
+        """Set a variable after all: a clean-up may count on it to point away from real files."""
+        before = os.environ.get(name)
+        os.environ[name] = value
+
+        @self._variables.callback
+        def undo() -> None:
+            if os.environ.get(name) == value:  # or else a fixture has restored it
+                del os.environ[name]
+                os.environ.update({} if before is None else {name: before})
 
     def _go_alone(self, reason: str) -> None:
         """Go on with the first copy alone, while nothing of the test has run twice."""
@@ -348,6 +345,7 @@ class Copies:
     def forget(self) -> None:
         """Drop the test's frames and values, since fixtures of wider scope may keep this object."""
         self._empty_folder.close()
+        self._variables.close()
         self._raised, self._returned = [], []
 
     def account(self) -> Account:

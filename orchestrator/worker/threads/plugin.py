@@ -68,7 +68,7 @@ class Threads:
             from .watch import Watch
 
             self._copies_for = copies_for
-            self._watch = Watch(config, lambda: self.copies)
+            self._watch = Watch(config, self._copies_here)
             self._unsafe = self._run_parallel.unsafe_fixtures
             # Registered after other plugins, so that `tryfirst` puts these outside their wrappers.
             config.pluginmanager.register(
@@ -232,14 +232,9 @@ class Threads:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def _tear_down(self) -> Generator[None]:
-        if not (copies := self.copies):
-            return (yield)
-        copies.pass_notes_on()
-        copies.is_in_teardown = True
-        try:
-            return (yield)
-        finally:
-            copies.is_in_teardown = False
+        if self.copies:
+            self.copies.pass_notes_on()
+        return (yield)
 
     def _end_copies(self, item: pytest.Item) -> Account | None:
         copies, self.copies = self.copies, None

@@ -28,7 +28,6 @@ _AUDIT_EVENTS = {
     "os.unsetenv": "changes os.environ",
     "resource.setrlimit": "changes a resource limit",
 }
-_FILE_EVENTS = ("open", "os.remove", "os.rename")
 # Where Python has no audit event: the one function that every spelling of a change ends in.
 _FUNCTIONS = {
     ("_signal", "signal"): _SIGNALS,
@@ -50,20 +49,11 @@ _FUNCTIONS = {
 _MIDDLEMEN = sys.stdlib_module_names | {"_orchestrator", "_pytest", "pluggy", "mock", "freezegun"}
 
 
-def _destroyed(event: str, arguments: tuple[Any, ...]) -> Iterable[tuple[Any, int]]:
-    """The paths that a file event empties or takes away, each with its folder's descriptor."""
-    if event == "open":
-        is_emptied = arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
-        return [(arguments[0], -1)] if is_emptied else []
-    count = len(arguments) // 2
-    return zip(arguments[:count], arguments[count:], strict=True)
-
-
 class Watch:
     """Tells the running test's copies whenever one of them is about to change the process."""
 
-    def __init__(self, config: pytest.Config, running: Callable[[], Copies | None]) -> None:
-        self._running = running
+    def __init__(self, config: pytest.Config, copies_here: Callable[[], Copies | None]) -> None:
+        self._copies_here = copies_here
         self._patch = pytest.MonkeyPatch()
         self._unwatched = dict(_FUNCTIONS)
         if getattr(sys.flags, "context_aware_warnings", False):
@@ -72,10 +62,8 @@ class Watch:
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _AUDIT_EVENTS:
-                self._report(_AUDIT_EVENTS[event])
-            elif event in _FILE_EVENTS and (copies := running()):
-                for path, folder in _destroyed(event, arguments):
-                    copies.before_destroying(path, None if folder == -1 else folder)
+                assignment = tuple(map(os.fsdecode, arguments)) if event == "os.putenv" else ()
+                self._report(_AUDIT_EVENTS[event], assignment)
 
         sys.addaudithook(audit)
 
@@ -96,10 +84,9 @@ class Watch:
 
         return watched
 
-    def _report(self, action: str) -> None:
+    def _report(self, action: str, assignment: tuple[str, ...] = ()) -> None:
         """Tell the copies of a change. The stack shows whether the suite or a library makes it."""
-        copies = self._running()
-        if not copies or copies.pool.index_here() is None:
+        if not (copies := self._copies_here()):
             return
         suite, installed_plugins = _files_of_suite_and_plugins(copies.item)
         callers = []
@@ -120,7 +107,8 @@ class Watch:
             # A library may be its own plugin, so a plugin counts only where pytest has called it.
             is_the_tests = file in suite or (file in installed_plugins and not is_asked_by_suite)
             needs_main_thread, is_chdir = action == _SIGNALS, action == _MOVES
-            copies.before_change(Change(text, is_the_tests, needs_main_thread, is_chdir=is_chdir))
+            change = Change(text, is_the_tests, needs_main_thread, is_chdir=is_chdir)
+            copies.before_change(change._replace(assignment=assignment))
 
 
 @functools.lru_cache(maxsize=1)

@@ -59,9 +59,6 @@ class Planner:
         order = self._orders.get(self._views[group])
         return bool(order and order["is_strict"])
 
-    def is_dependent(self, test_id: str) -> bool:
-        return any(test_id in order.get("dependents", ()) for order in self._orders.values())
-
     def known_ids(self, module: str, group: str) -> list[str]:
         """The ids to which a worker is to match its own, in case some are random."""
         return self._recorded_ids.get(module) or self.inventory.ids_as_seen(module, group)
@@ -293,7 +290,7 @@ def _order_of_ties(
         Stretch(module=module_of(test), tie=ties[test], tests={test: tests[test]})
         for test in in_order
     ]
-    return Order(stretches=stretches, is_strict=False, related=[], dependents=[])
+    return Order(stretches=stretches, is_strict=False, related=[])
 
 
 def _bonds(order: Order) -> dict[str, list[str]]:
