@@ -151,9 +151,8 @@ grep -qs '^{{"timings":' {file} || echo '{{"timings": {{}}}}' > {file}
 def in_turn(lines: Iterable[str]) -> str:
     """Join shell lines so that a failure ends the job. `set -e` passes over a failed `a && b`."""
     *earlier, last = [*lines] or [""]
-    return "\n".join(
-        [*(f"{line}\n{_END_IF_FAILED}" if "&&" in line else line for line in earlier), last]
-    )
+    checked = (f"{line}\n{_END_IF_FAILED}" if "&&" in line else line for line in earlier)
+    return "\n".join([*checked, last])
 
 
 def posix_steps(steps: Iterable[Table]) -> str:

@@ -112,9 +112,8 @@ class Results:
             worker.red_results += result["outcome"] in FAILING
             verbose = self._work.pytest_options.get("verbose", 0) > 0
             self._outbox.add(ShowResult(worker.cell, test_id, result, verbose))
-            if "lacks_a_dependency" in result and (
-                retried := self._retried.pop(worker.group.name, "")
-            ):
+            if "lacks_a_dependency" in result and queue.group.name in self._retried:
+                retried = self._retried.pop(queue.group.name)
                 self._work.problem(f"{test_id} may have been skipped for the failure of {retried}")
         else:
             self._retried[queue.group.name] = test_id
