@@ -46,13 +46,18 @@ def shell_words(words: Iterable[str]) -> str:
     return shlex.join(words)
 
 
+def powershell_text(text: str) -> str:
+    """Quote a text so that PowerShell expands nothing in it."""
+    return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
+
+
 def windows_word(word: str) -> str:
     """Quote a word for both cmd and PowerShell, or for PowerShell if no spelling suits both."""
     # PowerShell splits `-p.x` and `-p:x`, but not `--p=a.x`.
     if re.fullmatch(r"[\w./:\\=+-]+", word) and not re.match(r"-[^-].*[.:]", word):
         return word
     if re.search('[$`"\u201c-\u201e\r\n]|%.+%', word):
-        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
+        return powershell_text(word)
     backslashes = word[len(word.rstrip("\\")) :]  # or the last would escape the quote
     return f'"{word}{backslashes}"'
 

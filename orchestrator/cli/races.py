@@ -76,7 +76,8 @@ def execute(args: argparse.Namespace) -> int:
         trial, hash_seed = _replayed(args.replay)
         args.test = list(dict.fromkeys(filter(None, (trial.test, trial.other))))
     root, named = selection_for(args)
-    worth = [_worth_trying(selected, args, bool(find_root(root))) for selected in named]
+    has_matrix = bool(find_root(root))
+    worth = [_worth_trying(selected, args, has_matrix) for selected in named]
     if not (selection := [selected for selected in worth if selected.groups]):
         raise UsageError(
             "each selected group has one thread or a command; to try one that has tests, "

@@ -22,7 +22,7 @@ from orchestrator.matrix.selection import Selected, select
 from orchestrator.protocol.choices import Fixtures
 from orchestrator.protocol.ids import TestId, module_of
 from orchestrator.protocol.messages import PytestOptions
-from orchestrator.record.types import FAILING, Record
+from orchestrator.record.types import FAILING, Record, own_problems
 from orchestrator.record.verdicts import exit_code
 from orchestrator.reports.progress import ProgressDisplay
 from orchestrator.runner.history import read_history, read_timings
@@ -197,9 +197,7 @@ def _for_this_machine(selection: list[Selected]) -> list[Selected]:
 def _options(args: argparse.Namespace) -> Options:
     if args.refresh and args.no_build:
         raise UsageError("--refresh builds anew and --no-build builds nothing; give one of them")
-    timings = None
-    if args.timings:
-        timings = read_timings(args.timings)
+    timings = read_timings(args.timings) if args.timings else None
     return install_options(args)._replace(
         workers=args.jobs,
         missing_gpu=args.missing_gpu,
@@ -288,7 +286,7 @@ def _report_without_tests(finished: Finished, is_own_folder: bool, is_install: b
             if test["outcome"] in FAILING:
                 shared.say(f"error: {cell['id']}: {test['id']}\n{test.get('details', '')}")
                 code = 1
-        problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
+        problems = own_problems(cell)
         for problem in problems:
             shared.say(f"error: {cell['id']}: {problem['message']}\n{problem.get('details', '')}")
             code = code or {"failed": 1, "usage": 2}.get(problem["kind"], 3)

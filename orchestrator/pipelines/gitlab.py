@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.files import powershell_text
 from orchestrator.matrix.kinds import Table
 from orchestrator.matrix.model import written_in
 from orchestrator.matrix.placeholders import COMMIT, map_strings
@@ -163,8 +164,8 @@ def _powershell_line(job: Job, step: Table) -> str:
         )
     line: str = step["run"]
     if COMMIT in line:
-        quoted = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", line)
-        line = f"Invoke-Expression ('{quoted}'.Replace('{COMMIT}', $env:CI_COMMIT_SHA))"
+        quoted = powershell_text(line)
+        line = f"Invoke-Expression ({quoted}.Replace('{COMMIT}', $env:CI_COMMIT_SHA))"
     if step.get("continue-on-error"):
         line = f"try {{\n{line}\n}} catch {{ Write-Warning $_ }}; $global:LASTEXITCODE = 0"
     return line

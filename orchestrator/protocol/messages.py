@@ -22,6 +22,7 @@ BELL = b"\0"
 EXIT_CANNOT_WRITE = 74
 STACKS_SIGNAL = "SIGURG"  # ignored by default, so a whole process group can be sent it
 MAX_TEXT = 64_000
+OWNER = "orchestrator-owner"  # written first: marks an environment as ours, and names the project
 BASETEMP_NOTE = "basetemp"  # in a session's folder: names the temporary folder to unlock
 
 # How many of a cell's workers its suite allows at once, from the most to the fewest.

@@ -66,7 +66,7 @@ class Planner:
         self.left_out: dict[str, str] = {}  # the others, each with the reason
         self.retired: set[object] = set()  # functions, pairs of them, and (file, line)
         self.unsharable: set[str] = set()
-        self.trials = Counter[str]()  # by method, and by test
+        self.trials = Counter[str]()  # by method
 
     def seconds_of(self, trial: Trial) -> float:
         """About how long a trial will take."""
@@ -131,7 +131,7 @@ class Planner:
 
     def hear(self, trial: Trial, outcome: Outcome) -> None:
         self._spent_by[trial.method] += outcome.get("seconds", 0)
-        self.trials.update([trial.method, trial.test])
+        self.trials[trial.method] += 1
         if trial.method == "share" and not trial.seed and not outcome.get("statements"):
             self.unsharable.add(function_of(trial.test))
 

@@ -16,7 +16,7 @@ from orchestrator.races import findings
 from orchestrator.races.hunt import Found, Hunt
 from orchestrator.races.rounds import Rounds
 from orchestrator.record.causes import grouped
-from orchestrator.record.types import FAILING, Cell, Problem, Record, Search, Test
+from orchestrator.record.types import FAILING, Cell, Problem, Record, Search, Test, own_problems
 from orchestrator.record.verdicts import settle
 from orchestrator.reports.common import first_few
 from orchestrator.reports.summary import searched
@@ -70,7 +70,7 @@ class Searcher:
         for cell in record["cells"]:
             if cell["id"] not in self._met and not cell.get("groups_without_gpu"):
                 reasons = Counter(filter(None, (test.get("message") for test in cell["tests"])))
-                why = next(iter(dict(reasons.most_common(1))), "no pause was carried through")
+                why = max(reasons, key=reasons.__getitem__, default="no pause was carried through")
                 _add_problem(cell, f"no test could be tried: {why}")
             elif not (cell["search"]["lines"] or cell["search"]["shared"]):
                 cell.setdefault("notices", []).append("the tests that were tried call no library")
@@ -89,7 +89,8 @@ class Searcher:
                     hunt.go_on(time.monotonic() + seconds, lambda: self._tell(hunt, job, group))
         except CannotRun as error:
             _add_problem(cell, str(error))
-        self._met.update([cell["id"]] * hunt.has_met)
+        if hunt.has_met:
+            self._met.add(cell["id"])
         for why, voided in grouped((why, test) for test, why in hunt.voided.items()).items():
             notice = f"pauses of {first_few(voided, 1)} say nothing: {why}"
             cell.setdefault("notices", []).append(masked(notice, rounds.secrets))
@@ -141,8 +142,7 @@ def _left_out(test: str, group: str, why: str) -> Test:
 
 
 def _add_problem(cell: Cell, message: str) -> None:
-    earlier = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
-    cell["problems"] = earlier or [Problem(kind="error", message=message)]
+    cell["problems"] = own_problems(cell) or [Problem(kind="error", message=message)]
 
 
 def _sum(searches: Sequence[Search]) -> Search:

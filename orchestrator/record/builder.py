@@ -98,8 +98,6 @@ class _CellBuilder:
         worker = self.workers[sender]
         worker["modules"].append(module)
         worker.setdefault("imported_after", []).append(len(worker["tests"]))
-        if not worker["tests"]:
-            worker["imported_first"] = len(worker["modules"])
 
     def add_attempt(self, event: Attempt, sender: str | None) -> None:
         test_id, attempt = event["id"], _result(event, sender)

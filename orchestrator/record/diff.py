@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from orchestrator.protocol.ids import TestId
 from orchestrator.record.types import FAILING, Cell, Outcome, Record, Test, module_of, with_commands
-from orchestrator.record.verdicts import missing_shards
+from orchestrator.record.verdicts import NEVER_RAN, missing_shards
 
 DifferenceKind = Literal["commit", "measured", "package", "build", "setting", "variable"]
 
@@ -218,7 +218,7 @@ class _Side:
         if test_id in self._known or test_id not in self._best_of_module:
             return self._known.get(test_id)
         best = self._best_of_module[test_id]
-        outcome: Outcome = "skipped" if best["outcome"] in ("skipped", "not-run") else "passed"
+        outcome: Outcome = "skipped" if best["outcome"] in NEVER_RAN else "passed"
         return Test(id=test_id, group=best["group"], outcome=outcome, threads=0, seconds=0)
 
     def is_hidden_by_module(self, test_id: str) -> bool:

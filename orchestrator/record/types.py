@@ -58,7 +58,6 @@ class WorkerDetails(TypedDict, total=False):
     """What a worker's entry gains as it runs."""
 
     ready: float  # when pytest had started
-    imported_first: int  # how many of its `modules` it imported before it ran any test
     imported_after: list[int]  # for each of its `modules`, how many tests it had run by then
     ended: float
     exit: str  # why it ended
@@ -214,6 +213,11 @@ def with_commands(tests: list[Test]) -> list[Test]:
 def results_of(cell: Cell) -> list[Result]:
     """Every entry of a cell, and each of its attempts."""
     return [result for test in cell["tests"] for result in (test, *test.get("attempts", []))]
+
+
+def own_problems(cell: Cell) -> list[Problem]:
+    """A cell's problems, without those that follow from its results."""
+    return [problem for problem in cell.get("problems", []) if not problem.get("derived")]
 
 
 def had_lead(cell: Cell) -> bool:

@@ -21,6 +21,7 @@ from orchestrator.record.types import (
     Test,
     Verdict,
     module_of,
+    own_problems,
 )
 
 NEVER_RAN: tuple[Outcome, ...] = ("skipped", "not-run")
@@ -93,7 +94,7 @@ def _thinly_threaded(cell: Cell) -> Iterator[str]:
             )
         total = threaded + reasons.total()
         if 100 * threaded < round(float(least[:-1]) * total, 6):
-            [(reason, count)] = reasons.most_common(1) or [("", 0)]
+            [(reason, count)] = reasons.most_common(1)
             yield (
                 f"group {group} threaded {threaded} of {total} tests, "
                 f'less than min-threaded = "{least}"; the reason for {count}: {reason}'
@@ -113,7 +114,7 @@ def _ran_only_commands(cell: Cell) -> bool:
 
 def _settle_cell(cell: Cell) -> None:
     """Check the results against the plan, and give the verdict."""
-    problems = [problem for problem in cell.get("problems", []) if not problem.get("derived")]
+    problems = own_problems(cell)
     tests = cell["tests"]
     outcomes = {test["outcome"] for test in tests}
     is_partial = bool(cell.get("groups_without_gpu"))
@@ -122,14 +123,14 @@ def _settle_cell(cell: Cell) -> None:
     def add(message: str) -> None:
         problems.append(Problem(kind="failed", message=message, derived=True))
 
-    if not problems:
-        if gaps:
-            add(f"{len(gaps)} planned tests or modules did not run, the first {gaps[0]['id']}")
-        elif outcomes.issubset(NEVER_RAN) and not is_partial and not missing_shards(cell):
+    if not problems and gaps:
+        add(f"{len(gaps)} planned tests or modules did not run, the first {gaps[0]['id']}")
+    elif not problems and not missing_shards(cell):
+        if not is_partial and outcomes.issubset(NEVER_RAN):
             add("every test was skipped" if outcomes else "no test ran")
-        elif not (is_partial or missing_shards(cell)) and _ran_only_commands(cell):
+        elif not is_partial and _ran_only_commands(cell):
             add("no test of pytest's ran, only commands; if that is meant, set tests = false")
-        elif not (cell.get("narrowed") or missing_shards(cell)):
+        elif not cell.get("narrowed"):
             for message in _thinly_threaded(cell):
                 add(message)
     cell.pop("problems", None)

@@ -10,7 +10,7 @@ from orchestrator.files import shell_words
 from orchestrator.protocol.ids import module_of
 from orchestrator.record.causes import Cause, failures, grouped
 from orchestrator.record.types import Cell, Record, Search, Test
-from orchestrator.record.verdicts import group_settings, rate_of
+from orchestrator.record.verdicts import NEVER_RAN, group_settings, rate_of
 from orchestrator.reports import common
 from orchestrator.reports.common import counted, first_few
 
@@ -187,7 +187,7 @@ def _why_one_thread(cell: Cell, group: str) -> str:
 
 
 def _is_test_that_ran(test: Test) -> bool:
-    if test["outcome"] in ("skipped", "not-run") or common.is_command(test):
+    if test["outcome"] in NEVER_RAN or common.is_command(test):
         return False
     return module_of(test["id"]) != test["id"]
 
@@ -223,7 +223,8 @@ def _may_need_imports(cell: Cell, test: Test) -> bool:
         # The failure of an import names no worker.
         if module in worker["modules"] and test.get("worker") in (None, worker["id"])
     )
-    first = next((worker["modules"][: worker.get("imported_first", 0)] for worker in workers), [])
+    early = (worker["modules"][: worker.get("imported_after", []).count(0)] for worker in workers)
+    first = next(early, [])
     # pytest imports all modules before any test, and before a module those that precede it.
     expected = modules[: modules.index(module) + 1] if test["id"] == module else modules
     return first[: len(expected)] != expected

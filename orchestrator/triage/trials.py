@@ -17,7 +17,7 @@ from orchestrator.protocol.ids import TestId
 from orchestrator.races.hunt import Hunt
 from orchestrator.races.rounds import Rounds
 from orchestrator.record.causes import Failure, failures, grouped, signatures
-from orchestrator.record.types import FAILING, Cell, Record, Test, module_of
+from orchestrator.record.types import FAILING, Cell, Record, Test, module_of, own_problems
 from orchestrator.runner import replay
 from orchestrator.runner.job import Job, Options, Silent
 from orchestrator.runner.run import run
@@ -299,9 +299,7 @@ class TrialRunner:
         for entry in (test, entries.get(module_of(wanted))):
             if entry and entry["outcome"] == "skipped":
                 return CannotRun(f"it is skipped: {entry.get('message', '')}")
-        problems = [
-            problem["message"] for problem in cell.get("problems", []) if not problem.get("derived")
-        ]
+        problems = [problem["message"] for problem in own_problems(cell)]
         if test is None and not problems:
             # A module that imports has no entry of its own; one that does not stands for its tests.
             return module_of(wanted) in entries and entries[module_of(wanted)]["outcome"] in FAILING

@@ -6,6 +6,7 @@ import subprocess
 import psutil
 import pytest
 from harness import (
+    BUILDING,
     CELL,
     FREE_THREADED,
     ORCHESTRATOR,
@@ -16,8 +17,6 @@ from harness import (
     wait_for,
 )
 from packages import pyproject, serving, wheel
-
-BUILDING = ": building its environment"  # not the line of a slow run, which is "still building"
 
 
 def environments(project):

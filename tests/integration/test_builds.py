@@ -5,11 +5,10 @@ import subprocess
 import time
 
 import pytest
-from harness import CELL, ORCHESTRATOR, PASSING, posix_only
+from harness import BUILDING, CELL, ORCHESTRATOR, PASSING, posix_only
 from packages import compiled, pyproject, wheel
 
 pytestmark = posix_only
-BUILDING = ": building its environment"
 VALUE = "import os, demo\ndef test_value(): assert demo.value() == int(os.environ['VALUE'])"
 
 

@@ -6,11 +6,10 @@ import tarfile
 import time
 
 import pytest
-from harness import CELL, PASSING, exhaustive, linux_only
+from harness import BUILDING, CELL, PASSING, exhaustive, linux_only
 from packages import pyproject, serving, state_of, wheel
 
 pytestmark = linux_only
-BUILDING = ": building its environment"
 
 
 def shown(project, code, cell="m", **env):

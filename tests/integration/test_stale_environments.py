@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from harness import CELL, PASSING, posix_only
+from harness import BUILDING, CELL, PASSING, posix_only
 from packages import pyproject, serving, wheel
 
 from orchestrator.environments.uv.tools import uv_path
@@ -23,7 +23,7 @@ def test_checkouts_that_share_environments_each_test_their_own_local_package(pro
     other.write("lib/demo_lib.py", "RIGHT = False")
     project.run().expect(0)
     other.run().expect(1)
-    assert ": building its" not in project.run().expect(0).stderr
+    assert BUILDING not in project.run().expect(0).stderr
 
 
 def test_a_package_that_was_replaced_at_the_same_version_does_not_stay(own_project):
@@ -46,7 +46,7 @@ def test_what_a_removed_setup_command_wrote_does_not_stay(own_project):
     project.commit()
     other = project.clone("other")
     other.env["ORCHESTRATOR_ENVS"] = str(project.root / ".orchestrator/envs")
-    assert ": building its" in other.run("--install-only").expect(0).stderr
+    assert BUILDING in other.run("--install-only").expect(0).stderr
     project.matrix(kept)
     project.run().expect(1)
 
@@ -76,7 +76,7 @@ def test_a_token_in_a_requirement_file_is_neither_recorded_nor_a_reason_to_build
         project.env["KEY"] = "key-for-tests"
         first = project.run(env={"TOKEN": "first"}).expect(0)
     assert "key-for-tests" not in (first.out / "journal.jsonl").read_text()
-    assert ": building its" not in project.run(env={"TOKEN": "second"}).expect(0).stderr
+    assert BUILDING not in project.run(env={"TOKEN": "second"}).expect(0).stderr
 
 
 @pytest.mark.exhaustive
@@ -87,7 +87,7 @@ def test_setup_that_installs_a_package_again_causes_no_build(own_project):
     project.matrix(f'deps = ["dep"]\nindexes = ["wheels"]\n[[setup]]\nrun = {step}')
     project.write("test_a.py", FIRST)
     project.run().expect(0)
-    assert ": building its" not in project.run().expect(0).stderr
+    assert BUILDING not in project.run().expect(0).stderr
 
 
 @pytest.mark.exhaustive

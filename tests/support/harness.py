@@ -23,6 +23,7 @@ FREE_THREADED = "3.14t"
 ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
 NOX = [sys.executable, "-m", "nox"]
 NOXFILE = "import orchestrator\n\norchestrator.register()\n"
+BUILDING = ": building its environment"  # not the line of a slow run, which is "still building"
 PASSING = "def test_ok():\n    assert True\n"
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and processes")

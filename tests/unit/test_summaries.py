@@ -157,7 +157,8 @@ def test_only_sharing_that_per_thread_would_end_points_to_it():
 
 def lazy_cell(test_id, imported_first, modules="ab", **fields):
     """Each letter is a module. The worker has imported them all, some only after a test."""
-    worker = a_worker("w", modules=list(modules), imported_first=imported_first)
+    after = [int(place >= imported_first) for place in range(len(modules))]
+    worker = a_worker("w", modules=list(modules), imported_after=after)
     failure = a_failure(test_id, "x", worker="w", **fields)
     return a_cell(failure, workers=[worker], lazy_modules=list(modules))
 

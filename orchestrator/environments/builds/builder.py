@@ -149,7 +149,7 @@ class Builder:
             flags=sources.digest([self._spec.build_settings, backend.against, values]),
         )
         if local.editable:
-            return self._build_in_tree(build, backend)
+            return self._build_in_tree(build, backend, tree)
         try:
             backend.build(place, build.folder, build.flags)
         except CannotRun as error:
@@ -163,14 +163,13 @@ class Builder:
             )
         return build
 
-    def _build_in_tree(self, build: Build, backend: Backend) -> Build:
+    def _build_in_tree(self, build: Build, backend: Backend, tree: Tree) -> Build:
         """Make an editable build in the user's tree, and record that tree's state afterwards.
 
         Raises CannotRun if the cell would use compiled files that another builds differently.
         """
         root, settings = self._root, self._spec.build_settings
         mine = Output(0, str(build.folder), build.flags, settings, self._interpreter_id)
-        tree = self._listing(backend.local.path, build.whole)
         state, stamps = InTree.read(tree.path, root), tree.stamps()
         for name, output in _foreign(state, _dates(tree), mine):
             if wheels.is_in_use(Path(output.build), but_for=self.installer.folder):

@@ -12,9 +12,9 @@ from orchestrator.environments.spec.recipe import Local, normal_name
 from orchestrator.environments.spec.sources import digest, file_digest, written_at
 from orchestrator.environments.spec.urls import path_of_url
 from orchestrator.errors import CannotRun
+from orchestrator.protocol.messages import OWNER as OWNER
 
 MANIFEST = "orchestrator-environment.json"
-OWNER = "orchestrator-owner"  # written first: it marks the folder as ours, and names the project
 
 
 class Distribution(NamedTuple):

@@ -8,6 +8,7 @@ outline that is needed as an empty package, which the tree's wheel replaces late
 from __future__ import annotations
 
 import email
+import functools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -59,6 +60,7 @@ def _sources_and_indexes(
     """
     members, wanted = workspace.workspace_of(tree), set(map(requirement_name, requirements))
     found: dict[str, list[Table]] = {}
+    name_of_member = functools.cache(name_of)
     for folder in (members[0], tree):
         for name, written in _uv_table(folder).get("sources", {}).items():
             if (name := normal_name(name)) not in wanted:
@@ -73,7 +75,7 @@ def _sources_and_indexes(
                 is_editable = source.get("editable", "workspace" in source)
                 paths = [folder / source["path"]] if "path" in source else []
                 if source.get("workspace"):
-                    paths = [member for member in members if name_of(member) == name]
+                    paths = [member for member in members if name_of_member(member) == name]
                 if paths:
                     local = Local(Path(os.path.normpath(paths[0])), editable=is_editable)
                     limits = {key: source[key] for key in source.keys() & {"marker", *_LISTS}}

@@ -231,9 +231,10 @@ class RunState:
             return True
         groups = self._outlooks()
         has_idle_cpus = self._scheduler.load(groups) < self._scheduler.capacity
+        context_wait = _CONTEXT_WAIT_SECONDS * workers_on_gpus(groups)
         for run in self._open.values():
             if run.has_workers:
-                run.note_time(_CONTEXT_WAIT_SECONDS * workers_on_gpus(groups), has_idle_cpus)
+                run.note_time(context_wait, has_idle_cpus)
         for request in self._scheduler.requests(groups):
             group = request.queue.group
             must_wait = (request.cell, group.name) in self._without_devices or (

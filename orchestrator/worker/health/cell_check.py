@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 from typing import Any
 
-from ...protocol.messages import Facts
+from ...protocol.messages import OWNER, Facts
 from ..cuda import driver
 from ..gauges import mapped_files
 from ..link import Link
@@ -175,7 +175,7 @@ def report_shadowed(link: Link) -> None:
 
     pytest puts the folder above a test's package first on the path, so a flat layout's tree wins.
     """
-    if not os.path.exists(os.path.join(sys.prefix, "orchestrator-owner")):
+    if not os.path.exists(os.path.join(sys.prefix, OWNER)):
         return  # the environment is the user's own, and so is the choice of what it imports
     site = sysconfig.get_path("platlib")
     for path in _files_of_local_wheels(site):

@@ -77,11 +77,12 @@ class Needs:
                 reason = f"{name.replace('_', '-')} rewrites files to suit the tests that it sees"
                 self.why_all_tests = self.why_all_tests or reason
                 self.need_one_worker(reason)
-        self.lead |= any(unknown_hooks(config, xdist.NODE_HOOKS))
+        has_node_hooks = any(unknown_hooks(config, xdist.NODE_HOOKS))
+        self.lead |= has_node_hooks
         self.lead |= pytest_internals.limits_warnings(config)
         for hook in unknown_hooks(config, SESSION_HOOKS):
             self.take_session_hook(config, hook)
-            if self._follows_xdist and not any(unknown_hooks(config, xdist.NODE_HOOKS)):
+            if self._follows_xdist and not has_node_hooks:
                 self.led_hook = self.led_hook or self.name_of(hook)
         for hook in unknown_hooks(config, COLLECTION_HOOKS):
             self._only_hooks_want_all |= not self.why_all_tests
