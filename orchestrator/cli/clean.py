@@ -56,10 +56,11 @@ def execute(args: argparse.Namespace) -> int:
     project = project_or_current(Path.cwd())
     root, store = project.root, Store(project.root)
     specs, kept = ([], set()) if args.all else _in_the_matrices(project, store)
+    has_own_folder = store.folder.is_relative_to(root / files.STATE_FOLDER)
     environments = 0
     for mark in sorted(store.folder.glob(f"*/{OWNER}")):
         # ORCHESTRATOR_ENVS may hold other projects' environments too.
-        is_ours = store.folder.is_relative_to(root) or mark.read_bytes() == os.fsencode(root)
+        is_ours = has_own_folder or mark.read_bytes() == os.fsencode(root)
         is_copy = original_of(mark.parent) != mark.parent
         if is_ours and (is_copy or mark.parent.name.rpartition("-")[2] not in kept):
             environments += remove(mark.parent)

@@ -199,6 +199,15 @@ def test_clean_drops_only_what_is_ours_and_unused(own_project):
     assert environments(project) == [foreign.parent]
 
 
+def test_clean_above_a_shared_folder_leaves_other_projects_environments(own_project, tmp_path):
+    project, envs = own_project, tmp_path / "home/envs"
+    project.env["ORCHESTRATOR_ENVS"] = str(envs)
+    project.matrix()
+    project.run("--install-only").expect(0)
+    assert "environments removed: 0" in project.cli("clean", cwd=envs.parent).expect(0).stderr
+    assert "environments removed: 1" in project.cli("clean", "--all").expect(0).stderr
+
+
 def test_lock_and_download_carry_a_cell_to_a_host_with_no_network(own_project, tmp_path):
     project = own_project
     project.write("pyproject.toml", pyproject("demo", more='dependencies = ["idna"]'))
@@ -299,7 +308,7 @@ def test_a_backend_ends_with_a_run_that_is_stopped(own_project, tmp_path):
         import os, pathlib, time
         def build_wheel(*args, **options):
             pathlib.Path({str(note)!r}).write_text(str(os.getpid()))
-            time.sleep(120)
+            time.sleep(600)
         """,
     )
     project.matrix('package = "wheel"')
