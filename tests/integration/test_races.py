@@ -251,7 +251,9 @@ def test_a_deadlock_is_told_from_a_slow_call(project):
 BUFFER = """
     #include <stdlib.h>
     #include <unistd.h>
-    void use(volatile int *is_busy) { if ((*is_busy)++) abort(); usleep(200); (*is_busy)--; }
+    static int crashes;  // a second abort would cut off the stack that the first one writes
+    static void crash(void) { if (__sync_fetch_and_add(&crashes, 1)) sleep(5); abort(); }
+    void use(volatile int *is_busy) { if ((*is_busy)++) crash(); usleep(200); (*is_busy)--; }
 """
 
 
@@ -288,7 +290,7 @@ def test_sharing_counts_only_what_one_thread_does_not_show_and_repeats_no_write(
         class Pair:
             left = right = 0
             def step(self):
-                self.left += 1
+                self.left += 1; os.sched_yield()  # or busy CPUs seldom let another thread in
                 self.right += 1
                 assert self.left == self.right
             def save(self):
@@ -347,6 +349,38 @@ def test_no_trial_changes_a_file_of_the_projects(project):
     for name in ("test_restores", "test_uri"):
         assert result.tests[name]["message"] == "it would change the file data/precious.txt"
     assert (project.root / "data/precious.txt").read_text() == "kept"
+
+
+@linux_only
+def test_no_trial_reaches_a_file_through_a_descriptor_or_a_link(project):
+    project.matrix()
+    precious = project.write("data/precious.txt", "kept")
+    dangling = precious.with_name("dangling")
+    dangling.symlink_to("absent")
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, shutil
+        def test_removes(): os.remove("precious.txt", dir_fd=os.open("data", os.O_RDONLY))
+        def test_renames():
+            data = os.open("data", os.O_RDONLY)
+            os.rename("precious.txt", "moved", src_dir_fd=data, dst_dir_fd=data)
+        def test_links(tmp_path):
+            os.link("data/precious.txt", tmp_path / "same")
+            (tmp_path / "same").write_text("spoilt")
+        def test_unlinks(): os.remove("data/dangling")
+        def test_cleans_up(tmp_path):
+            (tmp_path / "own").mkdir()
+            (tmp_path / "own/link").symlink_to(os.path.abspath("data/precious.txt"))
+            shutil.rmtree(tmp_path / "own")
+        """,
+    )
+    result, _ = races(project, code=0)
+    assert (precious.read_text(), dangling.is_symlink()) == ("kept", True)
+    for name in ("test_removes", "test_renames", "test_links"):
+        assert result.tests[name]["message"] == "it would change the file data/precious.txt"
+    assert result.tests["test_unlinks"]["message"] == "it would change the file data/dangling"
+    assert result.tests["test_cleans_up"]["outcome"] == "passed"
 
 
 @pytest.mark.exhaustive

@@ -13,9 +13,12 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FILE_EVENTS = {
     **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.rmdir", "os.truncate"), (0,)),
     **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "shutil.rmtree", "sqlite3.connect"), (0,)),
-    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
-    "os.rename": (0, 1),
+    "os.symlink": (1,),
+    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),  # a write to a hard link changes its source
 }
+# The others end with a folder's descriptor for each path.
+_WITHOUT_DESCRIPTORS = ("open", "os.truncate", "sqlite3.connect")
+_ON_A_LINK_ITSELF = ("os.remove", "os.rename")
 _PROCESS_EVENTS: tuple[str, ...] = (
     *("subprocess.", "_posixsubprocess.", "_winapi.CreateProcess", "os.system", "os.exec"),
     *("os.fork", "os.posix_spawn", "os.spawn", "os.startfile", "os.kill"),
@@ -47,7 +50,7 @@ class Guard:
             self.refused = self.refused or deed
         raise Refused(deed)
 
-    def _check(self, event: str, name: Any) -> None:
+    def _check(self, event: str, name: Any, descriptor: object) -> None:
         if isinstance(name, int):
             return
         name = os.fsdecode(name)
@@ -56,7 +59,11 @@ class Guard:
             if not {"mode=ro", "mode=memory"}.isdisjoint(uri.query.split("&")):
                 return
             name = unquote(uri.path).removeprefix("/" if os.name == "nt" else "")
-        path = Path(os.path.realpath(name))
+        if event not in _WITHOUT_DESCRIPTORS and isinstance(descriptor, int) and descriptor >= 0:
+            name = os.path.join(f"/proc/self/fd/{descriptor}", name)  # which only Linux has
+        is_link = event in _ON_A_LINK_ITSELF and os.path.islink(name)
+        folder, last = os.path.split(name)
+        path = Path(os.path.realpath(folder), last) if is_link else Path(os.path.realpath(name))
         if not self._own.isdisjoint([path, *path.parents]) or "__pycache__" in path.parts:
             return
         is_in_project = path.is_relative_to(self._root)
@@ -64,7 +71,11 @@ class Guard:
         if not os.path.lexists(path):
             self._own.add(path)
             self.files += [text] * is_in_project
-        elif os.path.isfile(path) or (os.path.isdir(path) and event not in ("os.mkdir", "open")):
+        elif (
+            is_link
+            or os.path.isfile(path)
+            or (os.path.isdir(path) and event not in ("os.mkdir", "open"))
+        ):
             self.files.append(text)
             self._refuse(f"it would change {text}")
 
@@ -77,7 +88,6 @@ class Guard:
             self._refuse("it starts a process after a change to a variable or the working folder")
         if self.level == "watching" and event in ("os.chdir", "os.putenv", "os.unsetenv"):
             self.level = "watching" if "PYTEST_CURRENT_TEST" in str(arguments[0]) else "no process"
-        # `shutil.rmtree` has been checked, and then names each file from a folder's descriptor.
-        if not (event in ("os.remove", "os.rmdir") and arguments[1] != -1):
-            for place in _FILE_EVENTS.get(event, ()):
-                self._check(event, arguments[place])
+        if places := _FILE_EVENTS.get(event):
+            for place, descriptor in zip(places, arguments[-len(places) :], strict=True):
+                self._check(event, arguments[place], descriptor)
