@@ -51,6 +51,14 @@ class Checker:
 
     def apply(self) -> tuple[list[Edit], list[Finding], list[str]]:
         """Return the edits as written, the races that showed only here, and what to say."""
+        try:
+            return self._write_and_check()
+        except UsageError as error:
+            if not self._written:
+                raise
+            return [], [], [f"wrote {', '.join(self._written)}, but could not check it: {error}"]
+
+    def _write_and_check(self) -> tuple[list[Edit], list[Finding], list[str]]:
         # What did not fail again stays in the runs, where it may yet show its race.
         known = {key for key, finding in self._findings.items() if finding.cause != "unreproduced"}
         self._left_out = {key for key in known if self._findings[key].cause not in _MENDABLE}

@@ -157,5 +157,7 @@ def test_an_edit_during_the_check_is_not_overwritten(project):
         """,
     )
     out = project.run(env={"HIDE": "1"}).expect(1).out
-    assert "edited during the check" in project.cli("triage", out, "--apply").expect(1).stderr
+    said = project.cli("triage", out, "--apply").expect(1).stderr
+    assert "edited during the check" in said
+    assert "wrote matrices/m.toml" in said
     assert "# saved meanwhile" in matrix.read_text()
