@@ -250,13 +250,17 @@ class Environment:
             self._lose(f"{key} = {config[key]}", "init has no setting for it")
 
     def _commands(self) -> Iterator[list[str]]:
+        has_pytest = False
         for key in ("commands_pre", "commands", "commands_post"):
             for line in self._config.get(key, []):
                 command = [self._portable(word) for word in _words(line)]
                 text = " ".join(command)
                 unfit = (why for sign, why in _UNFIT_COMMANDS.items() if re.fullmatch(sign, text))
                 is_pytest = _start_of_pytest_arguments(command) and command[0] not in "-!"
-                if not is_pytest and (reason := next(unfit, "")):
+                if is_pytest and not has_pytest:  # `_pytest` takes the unfit words out of this one
+                    has_pytest = True
+                    yield command
+                elif reason := next(unfit, ""):
                     self._lose(text, reason)
                 else:
                     yield command

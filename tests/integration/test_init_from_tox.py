@@ -159,6 +159,7 @@ def test_what_is_left_out_is_listed_and_no_variable_of_the_caller_is_written(pro
         commands =
             - python ignored.py
             coverage run -m pytest --junitxml {envlogdir}/junit.xml
+            pytest {env_site_packages_dir}/second
             coverage report --fail-under 100
         [testenv:report]
         commands = coverage html
@@ -168,6 +169,8 @@ def test_what_is_left_out_is_listed_and_no_variable_of_the_caller_is_written(pro
     matrix = (project.root / "matrices/tests.toml").read_text()
     assert (cell.env["LEVEL"], cell.pytest_args, cell.setup) == ("low", (), ())
     assert "private" not in matrix
+    assert not any(group.command for group in cell.groups)
+    assert "/second`" in said
     for lost in (
         *("all of py38, pypy3", "all of report", "all of pytest7", "all of elsewhere"),
         *("`set_env FROM_CALLER`", "`set_env API_KEY`", "`ignore_outcome", "`- python ignored.py`"),
