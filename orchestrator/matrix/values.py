@@ -91,7 +91,7 @@ ENVIRONMENT = Kind(_read_environment, TEXTS.schema)
 def _read_lock(value: Any, place: Place) -> Any:
     if value is True:
         raise expected('a file such as "uv.lock", or false', value)
-    return False if value in (False, "false") else PATH.read(value, place)
+    return False if value is False or value == "false" else PATH.read(value, place)
 
 
 LOCK = Kind(_read_lock, BINDINGS.schema)

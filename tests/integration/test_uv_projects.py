@@ -69,6 +69,7 @@ def test_a_cell_gets_the_locked_versions(project):
     ("settings", "text", "said"),
     [
         ('lock = "sub/uv.lock"', "", "does not exist"),
+        ("lock = 0", "", "m.toml: lock: "),
         ('lock = "poetry.lock"', "", "is neither"),
         ('lock = "uv.lock"', "package = 3", "is damaged"),
         ('lock = "uv.lock"', "[[", "uv.lock"),

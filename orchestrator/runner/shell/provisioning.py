@@ -133,7 +133,7 @@ def why_no_copies(groups: Iterable[Group], environment: Environment) -> CannotRu
         return None
     return CannotRun(
         f"threads and iterations need {RUN_PARALLEL}, and the cell's packages ask for {version}; "
-        "lift that bound, or set threads = 1"
+        "lift that bound, or set both to 1"
     )
 
 
