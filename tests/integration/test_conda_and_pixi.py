@@ -57,7 +57,8 @@ def test_two_environments_of_a_pixi_project_are_an_axis(conda_project):
 def test_a_prefix_gets_a_layer_by_its_path_or_through_micromamba(conda_project, tmp_path):
     project, prefix = conda_project, tmp_path / "prefix"
     create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "python=3.12"]
-    project.call(*create).expect(0)
+    # It would list the prefix in the developer's own ~/.conda/environments.txt.
+    project.call(*create, env={"HOME": str(tmp_path)}).expect(0)
     installed = set(os.listdir(prefix / "lib/python3.12/site-packages"))
     for named in (str(prefix), ["micromamba", "run", "-p", str(prefix)]):
         project.write("matrices/m.toml", f"environment = {json.dumps(named)}")

@@ -74,8 +74,9 @@ def test_a_token_in_a_requirement_file_is_neither_recorded_nor_a_reason_to_build
         index = url.replace("://", "://ci:${TOKEN}@") + "/${KEY}"
         project.write("r.txt", f"--extra-index-url {index}")
         project.env["KEY"] = "key-for-tests"
-        first = project.run(env={"TOKEN": "first"}).expect(0)
-    assert "key-for-tests" not in (first.out / "journal.jsonl").read_text()
+        first = project.run(env={"TOKEN": "token-for-tests"}).expect(0)
+    for secret in ("key-for-tests", "token-for-tests"):
+        assert secret not in (first.out / "journal.jsonl").read_text()
     assert BUILDING not in project.run(env={"TOKEN": "second"}).expect(0).stderr
 
 
